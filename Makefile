@@ -1,0 +1,35 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+STAMP := .venv/.installed
+
+.PHONY: setup demo lint test test-extended bench
+
+setup: $(STAMP)
+
+# The lock is complete. --no-deps keeps out the CUDA-only packages that sglang would pull in.
+# Bytecode halves the engine's start-up; a few of the libraries' files do not compile, and need not.
+$(STAMP): requirements.lock pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-deps --no-compile -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	$(BIN)/python -m compileall -qq -j0 .venv/lib >/dev/null 2>&1 || true
+	touch $@
+
+demo: setup
+	out=dumps/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/paritycheck dump sd3-fp16 --out $$out && \
+	$(BIN)/paritycheck compare $$out --standard standards/sd3-fp16.json --portable
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+test-extended: setup
+	$(BIN)/pytest -m extended
+
+bench: setup
+	$(BIN)/python -m benchmarks

@@ -1,0 +1,3 @@
+"""Pairing, judging and diagnosis."""
+
+__all__: list[str] = []

@@ -1,0 +1,197 @@
+"""The result tree. Every report is rendered from it, and `--json` is its fields."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verdict = Literal["parity", "mismatch", "inconclusive"]
+Confidence = Literal["confirmed", "likely"]
+Cause = Literal[
+    "input-cast",
+    "input-value",
+    "padding",
+    "compute-dtype",
+    "weight-cast",
+    "weight-value",
+    "lora-merge",
+    "lora-missing",
+    "lora-scale",
+    "batch-shape",
+    "kernel",
+    "randomness",
+    "cfg",
+    "schedule",
+    "latent-rounding",
+    "unknown",
+]
+DEFAULT_CLIP_RANGE = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """`paired` counts judged rows. `not_judged` is the sum of the four counts after it."""
+
+    paired: int = 0
+    unpaired_train: int = 0
+    not_judged: int = 0
+    reference: int = 0
+    off_policy: int = 0
+    in_doubt: int = 0
+    left_out: int = 0
+    # Among unpaired_train: rows with several possible partners.
+    ambiguous: int = 0
+    rollout: int = 0
+    warm_up: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tensors:
+    compared: int = 0
+    bit_exact: int = 0
+    dtype_mismatches: int = 0
+    shape_mismatches: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """The size of the difference over `tensors` unequal tensors of equal shape. A NaN against a number is infinite."""
+
+    tensors: int
+    elements: int
+    # Elements whose values or signs differ; 0 when the dtype alone does.
+    count: int
+    max_abs: float
+    # Over all the elements.
+    mean_abs: float
+    # The largest of max|left - right| / max|right|, taken for each tensor.
+    max_rel: float
+    # In the coarser of the two dtypes.
+    max_ulps: int
+    # How many differing elements are within 1, 2, 4, 16 and 256 ULPs, and how many beyond.
+    ulps: tuple[int, ...] = ()
+    first_index: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Site:
+    """One site over all judged rows; for plain files, one name. Pairs are in the order of `Result.sides`."""
+
+    site: str
+    compared: int
+    bit_exact: int
+    dtype_mismatches: int = 0
+    shape_mismatches: int = 0
+    # Those of the first unequal tensor, or of the first tensor.
+    dtypes: tuple[str, str] = ("", "")
+    shapes: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    # (step, compared, bit_exact)
+    steps: tuple[tuple[int, int, int], ...] = ()
+    difference: Difference | None = None
+    # The reason of the waiver that covers every unequal tensor here.
+    waived: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    cause: Cause
+    site: str
+    confidence: Confidence
+    summary: str
+    fix: str
+    evidence: tuple[str, ...] = ()
+    # Every site with this cause, the first included.
+    sites: tuple[str, ...] = ()
+    # Unequal tensors that follow from it.
+    downstream: int = 0
+    # None where there is no DiT output to ask about, or the finding lies after it.
+    reaches_output: bool | None = None
+    # The recipe keys that would remove it, as `--set` takes them.
+    settings: dict[str, str] = field(default_factory=dict)
+    # The command that captures the values which would settle it.
+    capture: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntryDtype:
+    site: str
+    dtypes: tuple[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gap:
+    """Log-prob metrics, under miles_diffusion's names. The last three split the gap, each as a mean magnitude."""
+
+    samples: int
+    log_prob_mean_abs_diff: float
+    approx_kl: float
+    ratio_abs_minus_1: float
+    clipfrac: float
+    model_output_mean_abs_diff: float | None = None
+    model_output_max_abs_diff: float | None = None
+    model_output_rel_max: float | None = None
+    prev_mean_diff_over_noise_std: float | None = None
+    model_error: float | None = None
+    latent_rounding: float | None = None
+    formula_rounding: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepGap(Gap):
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogProb(Gap):
+    # Worked out from the trainer's DiT outputs, because its step was not observed.
+    derived: bool
+    clip_range: float
+    steps: tuple[StepGap, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatMap:
+    """|left - right| of one tensor, folded to two dimensions; a cell is the maximum of the elements it covers."""
+
+    site: str
+    shape: tuple[int, ...]
+    cells: tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """Sites that were recorded and not compared."""
+
+    one_sided: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+    # They share a name but not a meaning.
+    incomparable: tuple[str, ...] = ()
+    # They are sharded, and their values were not kept.
+    sharded: tuple[str, ...] = ()
+    # None where there is no step to observe, as with plain files.
+    step_observed: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    # ("train", "rollout"), or ("left", "right") for two runs and for plain files.
+    sides: tuple[str, str] = ("left", "right")
+    paths: tuple[str, ...] = ()
+    rows: Rows = Rows()
+    tensors: Tensors = Tensors()
+    first_divergence: str | None = None
+    entry_dtypes: tuple[EntryDtype, ...] = ()
+    # In execution order.
+    sites: tuple[Site, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    log_prob: LogProb | None = None
+    heat_map: HeatMap | None = None
+    coverage: Coverage = Coverage()
+    # Reasons for a mismatch other than unequal tensors. No waiver lifts them.
+    failures: tuple[str, ...] = ()
+    # Reasons why a pass cannot be claimed.
+    doubts: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.failures or any(site.bit_exact < site.compared and site.waived is None for site in self.sites):
+            return "mismatch"
+        return "inconclusive" if self.doubts else "parity"

@@ -1,0 +1,169 @@
+"""What a dump holds. docs/dump-format.md is the specification."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+FORMAT_VERSION = 1
+
+PROCESS_FILE = "process.json"
+CLASSES_FILE = "classes.txt"
+NOTES_FILE = "notes.txt"
+METRICS_FILE = "metrics.jsonl"
+RECIPE_FILE = "recipe.toml"
+# The state of a capture is a file's suffix, since a rename succeeds on a full disk.
+WHOLE, CAPPED, INCOMPLETE = ".ok", ".capped", ".incomplete"
+STATUS_STEM = "status"
+
+LATENT_SITE = "input.hidden_states"
+OUTPUT_SITE = "output"
+
+Side = Literal["train", "rollout"]
+Scalar = bool | int | float | str | None
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Shape = Annotated[tuple[Count, ...], Meta(max_length=32)]
+Hex = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    """process.json: one captured process."""
+
+    format: int = FORMAT_VERSION
+    digest: str
+    host: str
+    pid: int
+    parent_pid: int = 0
+    command: tuple[str, ...] = ()
+    started: Count = 0
+    rank: Count = 0
+    world_size: Annotated[int, Meta(ge=1, le=2**20)] = 1
+    # Equal among the ranks of one job, and different between jobs.
+    job: str = ""
+    libraries: dict[str, str] = {}
+    device: str = ""
+    values: Literal["boundary", "all"] = "boundary"
+    # Rows whose key is at or above this fraction were left out.
+    row_fraction: float = 1.0
+    site_filter: tuple[str, ...] = ()
+
+
+class Slot(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One tensor of a call, in execution order.
+
+    `site` is a site's name for the roles input, output and step. An argument (a module's input) is named
+    `<module>(<parameter>)` and an operator's result `<module>@<index>:<operator>`; neither is judged.
+    """
+
+    site: str
+    role: Literal["input", "argument", "output", "op", "step"]
+    # The path of the module that the tensor entered or left; empty for the DiT itself.
+    module: str = ""
+    dtype: str
+    # One row's shape: the first dimension is divided by the batch size when `split`.
+    shape: Shape
+    strides: tuple[int, ...] = ()
+    # False: every row has the whole tensor, as with broadcast cond. A tensor that could be either has two slots.
+    split: bool = True
+    # The earlier slot whose unchanged tensor this is. Such a slot has no digest of its own.
+    source: Count | None = None
+    # An operator's input dtypes, or the dtype that a step tensor had before it was widened to float32.
+    from_dtypes: tuple[str, ...] = ()
+
+
+class Lora(Struct, frozen=True, kw_only=True):
+    state: Literal["active", "merged", "off"]
+    scale: float = 1.0
+    rank: int = 0
+    dropout: float = 0.0
+
+
+class Module(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A module as a call found it."""
+
+    path: str
+    # Qualified class name; for a LoRA wrapper, that of its base layer.
+    cls: str
+    # Its plain attributes, such as eps, p or the attention processor, and `training` where it has dropout.
+    settings: dict[str, Scalar] = {}
+    lora: Lora | None = None
+
+
+class Layout(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """layout-<id>.json: what many calls have in common."""
+
+    # Qualified name of the DiT's class, without FSDP's subclass; of the function, for a step.
+    model: str
+    slots: tuple[Slot, ...]
+    modules: tuple[Module, ...] = ()
+    # The call's arguments that are not tensors, or a step's settings: guidance_scale, noise_level, sde_type.
+    arguments: dict[str, Scalar] = {}
+    # Device, thread count, TF32, determinism, attention backend and the like.
+    flags: dict[str, Scalar] = {}
+    # Which part of a sharded engine ran the call: (index, size) under tp, sp and cfg, where the size is above 1.
+    parallel: dict[str, tuple[Count, Count]] = {}
+
+
+class Weight(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A parameter or buffer as the forward saw it. A LoRA wrapper's are weight, bias, lora_A and lora_B."""
+
+    module: str
+    name: str
+    dtype: str
+    shape: Shape
+    digest: Hex
+    # Digests of the tensor cast to float32, bfloat16 and float16; they prove a cast without the values.
+    casts: dict[str, Hex] = {}
+    # Digests of the casts to half precision, widened again: equal to casts["float32"] if nothing is lost.
+    round_trips: dict[str, Hex] = {}
+    zero: bool = False
+    buffer: bool = False
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The `record` metadata of <seq>.safetensors: a call, a step, a tap or an optimizer update."""
+
+    kind: Literal["call", "step", "tap", "update"]
+    seq: Count
+    # Wall clock at the end of the event, in nanoseconds.
+    time: Count
+    # Set by --side or by the engine's class; otherwise the comparator infers it.
+    side: Side | None = None
+    layout: Hex | None = None
+    weights: Hex | None = None
+    batch: Count = 0
+    # The rows of the batch that were kept; None for all.
+    rows: tuple[Count, ...] | None = None
+    # Which model object of this process was called.
+    instance: int = 0
+    # The output (for a step, model_output) requires grad.
+    grad: bool = False
+    # An optimizer holds one of the instance's parameters.
+    held: bool = False
+    # The active adapters' names: None for a model without any, empty when they are switched off.
+    adapters: tuple[str, ...] | None = None
+    autocast: str | None = None
+    optimizer_steps: Count = 0
+    used_rng: bool = False
+    # Only the boundary could be seen.
+    compiled: bool = False
+    # What the engine knows: the request's ordinal in this process, the step index, the CFG branch and warm-up.
+    request: int | None = None
+    step: int | None = None
+    branch: Literal["positive", "negative"] | None = None
+    warm_up: bool = False
+    # A step that drew its next latent, where others score a given one.
+    drew: bool = False
+    # For an update, the instances whose parameters the optimizer holds.
+    holds: tuple[int, ...] = ()
+
+
+def record_file(seq: int) -> str:
+    return f"{seq:08d}.safetensors"
+
+
+def layout_file(layout_id: str) -> str:
+    return f"layout-{layout_id}.json"
+
+
+def weights_file(weights_id: str) -> str:
+    return f"weights-{weights_id}.safetensors"

@@ -1,0 +1,3 @@
+"""One file for each model family."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The built-in paired GRPO run."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The trainer's precision logic."""
+
+__all__: list[str] = []

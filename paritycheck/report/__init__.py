@@ -1,0 +1,3 @@
+"""Reports, all rendered from one result tree."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Standards: record and check."""
+
+__all__: list[str] = []
