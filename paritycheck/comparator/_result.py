@@ -86,6 +86,8 @@ class Site:
     # (step, compared, bit_exact)
     steps: tuple[tuple[int, int, int], ...] = ()
     difference: Difference | None = None
+    # Some unequal tensor has other dtypes than `dtypes`.
+    mixed_dtypes: bool = False
     # The reason of the waiver that covers every unequal tensor here.
     waived: str | None = None
 
@@ -108,6 +110,8 @@ class Finding:
     settings: dict[str, str] = field(default_factory=dict)
     # The command that captures the values which would settle it.
     capture: str | None = None
+    # Waivers cover all of its sites.
+    waived: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +174,67 @@ class Coverage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Bound:
+    """The difference that is let pass at the sites which match a pattern."""
+
+    site: str
+    dtypes: tuple[str, str] | None = None
+    max_ulps: int | None = None
+    max_rel: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaiverUse(Bound):
+    reason: str
+    # The sites that it let pass; none for an unused waiver.
+    covered: tuple[str, ...] = ()
+    # Why it does not hold at other sites that it names.
+    exceeded: tuple[str, ...] = ()
+
+
+# A metric's (step, value).
+Point = tuple[int | float | None, int | float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Series:
+    name: str
+    observed: tuple[Point, ...]
+    # None where no standard was checked for this metric.
+    recorded: tuple[Point, ...] | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    failures: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Departure:
+    """Where a run first left its standard."""
+
+    side: str
+    step: str
+    # None where the standard cannot tell.
+    site: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandardCheck:
+    path: str
+    # What was judged: some of "portable", "digests" and "metrics".
+    parts: tuple[str, ...] = ()
+    # Only the portable part was asked for.
+    portable: bool = False
+    # This run's hardware and library class.
+    machine_class: str | None = None
+    failures: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    departure: Departure | None = None
+    # How the run's provenance differs from the recording's.
+    changes: tuple[str, ...] = ()
+    record_command: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     # ("train", "rollout"), or ("left", "right") for two runs and for plain files.
     sides: tuple[str, str] = ("left", "right")
@@ -189,9 +254,19 @@ class Result:
     # Reasons why a pass cannot be claimed.
     doubts: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    # Figures that look better than they are. They never change the verdict.
+    warnings: tuple[str, ...] = ()
+    waivers: tuple[WaiverUse, ...] = ()
+    # The narrowest waivers that would let the unequal sites pass.
+    tightest: tuple[Bound, ...] = ()
+    standard: StandardCheck | None = None
+    metrics: tuple[Series, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
-        if self.failures or any(site.bit_exact < site.compared and site.waived is None for site in self.sites):
+        standard = self.standard or StandardCheck(path="")
+        unequal = any(site.bit_exact < site.compared and site.waived is None for site in self.sites)
+        if unequal or self.failures or standard.failures:
             return "mismatch"
-        return "inconclusive" if self.doubts else "parity"
+        judged = self.tensors.compared or standard.parts
+        return "parity" if judged and not (self.doubts or standard.doubts) else "inconclusive"
