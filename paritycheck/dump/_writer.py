@@ -1,45 +1,73 @@
 """Write one process's folder. Every file appears by rename, so a kill at any moment leaves a dump that opens."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from safetensors.numpy import save_file
 
 from paritycheck.dump import _schema as schema
 from paritycheck.dump._fingerprints import as_bytes, digest, record_check
+from paritycheck.dump._safetensors import DTYPE_NAMES
 from paritycheck.dump._schema import Layout, Process, Record, Weight
 
 # Values are flat uint8 arrays, by their digest.
 Values = Mapping[int, np.ndarray]
 _EMPTY = np.empty(0, np.uint8)
+_NO_VALUES: Values = {}
+_CODES = {np.dtype(name): code for code, name in DTYPE_NAMES.items() if code in ("U8", "U64", "F32")}
 
 
 def _content_id(text: bytes) -> str:
     return f"{digest(memoryview(text)):016x}"
 
 
+def _safetensors(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> list[bytes | memoryview]:
+    """The file in pieces. The library's writer would first copy every value, which doubles the cost of keeping it."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, array in arrays.items():
+        header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": (end, end + array.nbytes)}
+        end += array.nbytes
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little") + text, *(as_bytes(array).data for array in arrays.values())]
+
+
 class Writer:
     def __init__(self, root: Path, process: Process, label: str = "process") -> None:
         self.path = root / f"{label}-{process.host}-{process.pid}-{os.urandom(4).hex()}"
         self.seq = 0
+        self.bytes_written = 0
+        # The digests whose values are in this folder.
+        self.stored: set[int] = set()
         self._written: set[str] = set()
-        self._stored: set[int] = set()
         self.path.mkdir(parents=True)
         self._status = self.path / (schema.STATUS_STEM + schema.WHOLE)
         self._status.touch()
         self.describe(process)
 
     def describe(self, process: Process) -> None:
-        self._write_bytes(schema.PROCESS_FILE, msgspec.json.format(msgspec.json.encode(process)))
+        self._write(schema.PROCESS_FILE, [msgspec.json.format(msgspec.json.encode(process))])
+
+    def add_line(self, name: str, text: str) -> None:
+        """Append to the folder's notes or classes."""
+        with open(self.path / name, "a", encoding="utf-8", errors="replace") as file:
+            file.write(" ".join(text.split()) + "\n")
+
+    def end(self, suffix: str, reason: str) -> None:
+        """Mark the capture capped or incomplete. The rename works on a full disk, where the reason may be lost."""
+        self._status = self._status.rename(self._status.with_suffix(suffix))
+        with contextlib.suppress(OSError):
+            self.add_line(self._status.name, reason)
 
     def layout(self, layout: Layout) -> str:
         text = msgspec.json.encode(layout)
         layout_id = _content_id(text)
         if layout_id not in self._written:
-            self._write_bytes(schema.layout_file(layout_id), text)
+            self._write(schema.layout_file(layout_id), [text])
             self._written.add(layout_id)
         return layout_id
 
@@ -52,27 +80,30 @@ class Writer:
         return weights_id
 
     def record(
-        self, record: Record, digests: np.ndarray = _EMPTY, sketches: np.ndarray = _EMPTY, values: Values = {}
+        self, record: Record, digests: np.ndarray = _EMPTY, sketches: np.ndarray = _EMPTY, values: Values = _NO_VALUES
     ) -> None:
         """Write the record numbered `self.seq`: uint64 digests of [rows, columns], float32 sketches of [rows, 256]."""
         text = msgspec.json.encode(record).decode()
         metadata = {"record": text, "check": record_check(text, as_bytes(digests), as_bytes(sketches))}
-        arrays = {"digests": np.ascontiguousarray(digests), "sketches": np.ascontiguousarray(sketches)}
+        arrays = {"digests": digests, "sketches": sketches}
         self._write_tensors(schema.record_file(record.seq), arrays, values, metadata)
         self.seq += 1
 
     def _write_tensors(
         self, name: str, arrays: dict[str, np.ndarray], values: Values, metadata: dict[str, str]
     ) -> None:
-        new = [key for key in values if key not in self._stored]
-        partial = self.path / f"{name}.partial"
-        save_file(arrays | {f"{key:016x}": values[key] for key in new}, partial, metadata)
-        # safetensors makes files that only their owner can read; follow the folder instead.
-        partial.chmod(self.path.stat().st_mode & 0o666)
-        partial.rename(self.path / name)
-        self._stored.update(new)
+        new = [key for key in values if key not in self.stored]
+        self._write(name, _safetensors(arrays | {f"{key:016x}": values[key] for key in new}, metadata))
+        self.stored.update(new)
 
-    def _write_bytes(self, name: str, data: bytes) -> None:
+    def _write(self, name: str, pieces: Sequence[bytes | memoryview]) -> None:
         partial = self.path / f"{name}.partial"
-        partial.write_bytes(data)
-        partial.rename(self.path / name)
+        try:
+            with open(partial, "wb") as file:
+                file.writelines(pieces)
+            partial.rename(self.path / name)
+        except OSError:
+            # On a full disk, give the space back to the run that is being captured.
+            partial.unlink(missing_ok=True)
+            raise
+        self.bytes_written += sum(map(len, pieces))

@@ -1,0 +1,135 @@
+"""`paritycheck dump`: capture a recipe's paired run, or any command."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from paritycheck._errors import InputError
+from paritycheck.commands import _capture_options as options
+from paritycheck.commands._console import progress, say
+
+if TYPE_CHECKING:
+    from paritycheck.hooks._config import Capture
+
+DEFAULT_RECIPE = "sd3-fp16"
+_COMMAND = "paritycheck.command"
+
+
+class Command(TyperCommand):
+    """The parser drops `--`, which is all that tells a command from a recipe."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            cut = args.index("--")
+            args, ctx.meta[_COMMAND] = args[:cut], args[cut + 1 :]
+        return super().parse_args(ctx, args)
+
+
+def dump(
+    context: typer.Context,
+    recipe: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RECIPE | -- COMMAND...]", help=f"A TOML file or a built-in name. [default: {DEFAULT_RECIPE}]"
+        ),
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe's key. May be repeated.")
+    ] = None,
+    out: options.OutOption = None,
+    side: options.SideOption = None,
+    values: options.ValuesOption = options.Values.boundary,
+    tap: options.TapOption = None,
+    model: options.ModelOption = None,
+    sites: options.SitesOption = None,
+    ops: options.OpsOption = None,
+    rows: options.RowsOption = 1.0,
+    budget: options.BudgetOption = options.DEFAULT_BUDGET,
+) -> None:
+    """Capture a recipe's paired run, or the DiT in every Python process that COMMAND starts."""
+    capture = options.checked_capture(side, values, tap, model, sites, ops, rows, budget)
+    command = context.meta.get(_COMMAND)
+    if command is None:
+        if recipe and len(recipe) > 1:
+            raise InputError(f"dump takes one recipe. To capture a command: paritycheck dump -- {shlex.join(recipe)}")
+        if side:
+            raise InputError("a recipe runs both sides. Leave out --side, or give a command after --.")
+        capture, code = _run_recipe(recipe[0] if recipe else DEFAULT_RECIPE, overrides or [], capture, out), 0
+    else:
+        if recipe or overrides:
+            raise InputError("give a recipe with its --set options, or a command after --, but not both.")
+        if not command:
+            raise InputError("no command follows --. Give one, as in: paritycheck dump -- python train.py")
+        if shutil.which(command[0]) is None:
+            raise InputError(f"{command[0]}: no such program. Check its name and PATH; run a script as `python FILE`.")
+        capture = options.with_folder(capture, out)
+        code = _run_command(command, capture)
+    _conclude(capture, code)
+
+
+def _run_recipe(name: str, overrides: list[str], capture: "Capture", out: Path | None) -> "Capture":
+    from paritycheck.paired._recipe import load_recipe
+    from paritycheck.paired._run import run_recipe
+
+    recipe = load_recipe(name, overrides)
+    capture = options.with_folder(capture, out)
+    run_recipe(recipe, capture, say)
+    return capture
+
+
+def _run_command(command: list[str], capture: "Capture") -> int:
+    """Run it as a shell would: on our terminal, with our open files, and hearing the signals that we get."""
+    from paritycheck.hooks._launch import environment
+
+    child = subprocess.Popen(command, env=os.environ | environment(capture), close_fds=False)
+
+    def pass_on(number: int, frame: object) -> None:
+        if number != signal.SIGINT or not _in_foreground():
+            child.send_signal(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        code = child.wait()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return 128 - code if code < 0 else code
+
+
+def _in_foreground() -> bool:
+    """If so, the terminal has sent Ctrl-C to the command as well."""
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _conclude(capture: "Capture", code: int) -> None:
+    from paritycheck.commands._captured import nothing_captured, summary, warnings
+    from paritycheck.dump._reader import open_dump
+
+    try:
+        with progress() as report:
+            found = open_dump(Path(capture.out), report)
+        if not any(event.record.kind == "call" for folder in found.folders for event in folder.events):
+            raise InputError(nothing_captured(found, capture))
+    except InputError as error:
+        if not code:
+            raise
+        say(str(error))
+    else:
+        for warning in warnings(found, capture):
+            say(f"warning: {warning}")
+        say(summary(found))
+    if code:
+        say(f"The command failed with exit code {code}.")
+        raise typer.Exit(code)

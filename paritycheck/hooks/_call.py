@@ -1,0 +1,176 @@
+"""What is recorded of one forward of a DiT."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paritycheck.hooks import _engine, _lora, _process
+from paritycheck.hooks._instances import Instance
+from paritycheck.hooks._sheet import Sheet
+from paritycheck.hooks._state import State, guarded, note
+from paritycheck.hooks._tensors import dtype_name, named_scalars, named_tensors, plain, unobserved
+from paritycheck.hooks._tree import Node, Tree
+from paritycheck.hooks._weights import Reading, versions
+
+
+def boundary_inputs(arguments: dict[str, Any]) -> list[tuple[str, Tensor]]:
+    """The call's tensors, the latent first. Empty if there is no latent."""
+    inputs = [pair for name, value in arguments.items() for pair in named_tensors(f"input.{name}", value)]
+    floating = [index for index, (_, tensor) in enumerate(inputs) if tensor.is_floating_point() and tensor.dim()]
+    named = [index for index in floating if inputs[index][0].partition("[")[0] == "input.hidden_states"]
+    if not floating:
+        return []
+    return [inputs.pop((named or floating)[0]), *inputs]
+
+
+def autocast_dtype(device: torch.device) -> str | None:
+    return dtype_name(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
+
+
+def _rng_state(device: torch.device) -> list[bytes]:
+    with unobserved():
+        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+        return [state.numpy().tobytes() for state in states]
+
+
+def _adapters(tree: Tree) -> tuple[str, ...] | None:
+    if not tree.adapted:
+        return None
+    names = {
+        name for node in tree.adapted if node.lora_kind for name in _lora.adapters(node.lora_kind, node.lora_layer)
+    }
+    return tuple(sorted(names))
+
+
+class Call:
+    def __init__(
+        self,
+        state: State,
+        instance: Instance,
+        tree: Tree,
+        arguments: dict[str, Any],
+        inputs: list[tuple[str, Tensor]],
+        compiled: bool,
+    ) -> None:
+        self.state, self.instance, self.tree = state, instance, tree
+        latent = plain(inputs[0][1])
+        assert latent is not None
+        self._device = latent.device
+        self._parallel = _engine.parallel()
+        state.settle(self._device, _engine.row_fraction(state, self._parallel))
+        self.sheet = Sheet(state, len(latent), latent, state.process.row_fraction)
+        self._arguments = named_scalars(arguments)
+        self._flags = _process.flags(self._device)
+        side = _engine.side_of(tree.root.module)
+        self._fields = _engine.circumstances(is_engine=side is not None) | {
+            "side": instance.side or state.capture.side or side,
+            "instance": instance.number,
+            "held": bool(instance.optimizers),
+            "adapters": _adapters(tree),
+            "autocast": autocast_dtype(self._device),
+            "compiled": compiled,
+        }
+        self._keep = state.capture.values == "all"
+        self._counts: dict[Node, int] = {}
+        self._taps: dict[str, int] = {}
+        # Modules that have returned, and whose forward hooks are still to run.
+        self.hooked: dict[Node, tuple[str, dict[str, Any]]] = {}
+        self.tracing_ops = False
+        # Writes through `.data` leave no trace, so weights are also read again wherever one is likely.
+        self._weights_key = (
+            (state, tree, state.optimizer_steps, torch.is_grad_enabled(), compiled, versions(tree)),
+            (self._fields.get("request"), self._fields["adapters"]),
+        )
+        known = instance.weights is not None and instance.weights[1] == self._weights_key
+        self._weights_id = instance.weights[0] if known and instance.weights else None
+        self._reading = Reading(state, tree) if self.sheet.rows and not known else None
+        for site, tensor in inputs:
+            self.sheet.add(site, "input", "", tensor, keep=True)
+        if self._reading and not compiled:
+            self._reading.enter(tree.root)
+        self._rng = _rng_state(self._device)
+
+    @guarded
+    def enter(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+        """Record a module's arguments. Returns what `leave` needs: the suffix of a repeated call, and the arguments."""
+        if self._reading:
+            self._reading.enter(node)
+        if node.owner is not None or self.state.stopped:
+            return None
+        count = self._counts[node] = self._counts.get(node, 0) + 1
+        if node.lora_kind:
+            # diffusers scales adapters for the length of a forward, so this is the time to look.
+            node.lora = _lora.state(node.lora_kind, node.lora_layer)
+        suffix = f"#{count}" if count > 1 else ""
+        arguments = node.signature.bind(args, kwargs)
+        if node.recorded:
+            self._add_arguments(node.paths[0], suffix, arguments)
+        return suffix, arguments if len(node.paths) > 1 else {}
+
+    def _add_arguments(self, path: str, suffix: str, arguments: dict[str, Any]) -> None:
+        for name, value in arguments.items():
+            for site, tensor in named_tensors(name, value):
+                self.sheet.add(f"{path}{suffix}({site})", "argument", path, tensor, self._keep)
+
+    @guarded
+    def returned(self, node: Node) -> None:
+        """The module's forward is over, and FSDP2 has not yet freed what it gathered."""
+        if self._reading:
+            self._reading.leave(node)
+
+    @guarded
+    def leave(self, node: Node, suffix: str, arguments: dict[str, Any], result: Any) -> None:
+        if not node.recorded:
+            return
+        if node.returns_bias and isinstance(result, tuple):
+            result = result[0]
+        if len(node.paths) == 1:
+            for site, tensor in named_tensors(node.paths[0] + suffix, result):
+                self.sheet.add(site, "output", node.paths[0], tensor, self._keep)
+            return
+        with unobserved():
+            parts = result.detach().split(node.widths(result.shape[-1]), dim=-1)
+        for path, part in zip(node.paths, parts, strict=True):
+            if path != node.paths[0]:
+                self._add_arguments(path, suffix, arguments)
+            self.sheet.add(path + suffix, "output", path, part, self._keep)
+
+    def tap(self, name: str, tensor: Tensor) -> None:
+        count = self._taps[name] = self._taps.get(name, 0) + 1
+        self.sheet.add(f"tap.{name}" + (f"#{count}" if count > 1 else ""), "output", f"tap.{name}", tensor, keep=True)
+
+    @guarded
+    def end_of_forward(self) -> None:
+        if self._reading:
+            self._reading.finish()
+        for node in self.tree.adapted:
+            if node.lora_kind and node not in self._counts:
+                node.lora = _lora.state(node.lora_kind, node.lora_layer)
+        self._fields["used_rng"] = _rng_state(self._device) != self._rng
+
+    @guarded
+    def write(self, result: Any) -> None:
+        if self.state.stopped:
+            return
+        outputs = [tensor for _, tensor in named_tensors("output", result)]
+        for index, tensor in enumerate(outputs):
+            self.sheet.add(f"output[{index}]" if index else "output", "output", "", tensor, keep=True)
+        if self._reading:
+            self._weights_id = self._reading.write()
+            self.instance.weights = (self._weights_id, self._weights_key)
+        if self._fields["compiled"]:
+            note("The DiT ran under torch.compile: its inputs and output were recorded, and no module inside it.")
+        elif any(node.compiled and node.children for node in self._counts):
+            note("Some modules ran under torch.compile: their inputs and outputs were recorded, and nothing inside.")
+        self.sheet.write(
+            self.tree.root.cls,
+            self._arguments,
+            self._flags,
+            self._parallel,
+            *self.tree.describe(),
+            kind="call",
+            weights=self._weights_id,
+            grad=any(tensor.requires_grad for tensor in outputs),
+            **self._fields,
+        )

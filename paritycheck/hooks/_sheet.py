@@ -1,0 +1,157 @@
+"""The tensors of one call or step: a slot and a digest for each row, and the values that are kept."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paritycheck.dump._fingerprints import SKETCH_SIZE, digest, key_fraction, row_keys, sketch_positions
+from paritycheck.dump._schema import Layout, Module, Scalar, Slot
+from paritycheck.hooks._state import State, note
+from paritycheck.hooks._tensors import dense, dtype_name, has_memory, memory, on_host, plain, unobserved
+
+# Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
+TINY = 1024
+
+
+def sketches_of(latent: Tensor, batch: int) -> np.ndarray:
+    if latent.numel() == 0:
+        return np.zeros((batch, SKETCH_SIZE), np.float32)
+    with unobserved():
+        rows = latent.detach().reshape(batch, -1)
+        positions = torch.from_numpy(sketch_positions(rows.shape[1])).to(rows.device)
+        return rows.index_select(1, positions).float().cpu().numpy()
+
+
+class Sheet:
+    def __init__(self, state: State, batch: int, latent: Tensor | None, row_fraction: float) -> None:
+        self.state = state
+        self.batch = batch
+        sketches = np.zeros((batch, SKETCH_SIZE), np.float32) if latent is None else sketches_of(latent, batch)
+        keys = [0.0] * batch if latent is None else [key_fraction(key) for key in row_keys(sketches)]
+        self.rows = [row for row, key in enumerate(keys) if key < row_fraction]
+        self._sketches = sketches[self.rows]
+        self._valued = {row for row in self.rows if keys[row] < state.budget.value_fraction}
+        self._thinned = False
+        self._room = state.budget.room_for_values
+        # The fields of each slot as plain tuples: a Slot is made only when the layout is new.
+        self._slots: list[tuple[Any, ...]] = []
+        self._digests: list[int] = []
+        self._values: dict[int, np.ndarray] = {}
+        self._seen: dict[int, tuple[weakref.ref[Tensor], int, range]] = {}
+
+    def add(
+        self,
+        site: str,
+        role: str,
+        module: str,
+        given: Tensor,
+        keep: bool,
+        from_dtypes: tuple[str, ...] = (),
+        whole: bool = False,
+    ) -> None:
+        """Record a tensor now, since a later operator may overwrite it. `whole` says that it has no rows."""
+        tensor = plain(given)
+        if tensor is None or not has_memory(tensor):
+            note(f"{site} was left out: a {type(given).__name__} with no dense elements in this process")
+            return
+        slots = self._slots
+        # An inference tensor has no version, so nothing proves that it is unchanged.
+        version = None if tensor.is_inference() else tensor._version
+        if role == "argument" and (seen := self._seen.get(id(tensor))) and seen[0]() is tensor and seen[1] == version:
+            slots.extend([(site, role, module, *slots[source][3:7], source, ()) for source in seen[2]])
+            return
+        shape, first = tensor.shape or (1,), len(slots)
+        if whole:
+            splits: tuple[bool, ...] = (False,)
+        elif shape[0] == self.batch:
+            splits = (True,)
+        else:
+            splits = (False, True) if self.batch > 1 and shape[0] and shape[0] % self.batch == 0 else (False,)
+        packed = dense(tensor)
+        for split in splits:
+            slots.append((site, role, module, tensor.dtype, shape, tensor.stride(), split, None, from_dtypes))
+            self._read(packed, split, keep)
+        if version is not None:
+            self._seen[id(tensor)] = (weakref.ref(tensor), version, range(first, len(slots)))
+
+    def _read(self, tensor: Tensor, split: bool, keep: bool) -> None:
+        if not self.rows:
+            return
+        host = on_host(tensor)
+        data = memory(host)
+        if not split:
+            self._digests += [self._digest(data, keep, bool(self._valued))] * len(self.rows)
+            return
+        size = len(data) // self.batch
+        for row in self.rows:
+            self._digests.append(self._digest(data[row * size : (row + 1) * size], keep, row in self._valued))
+
+    def _digest(self, data: memoryview, keep: bool, valued: bool) -> int:
+        key = digest(data)
+        if keep and key not in self._values and key not in self.state.writer.stored and self._admit(len(data), valued):
+            self._values[key] = np.array(data, np.uint8)
+        return key
+
+    def _admit(self, size: int, valued: bool) -> bool:
+        if size <= TINY or (valued and size <= self._room):
+            self._room -= size
+            return True
+        self._thinned = True
+        return False
+
+    def write(
+        self,
+        model: str,
+        arguments: dict[str, Scalar],
+        flags: dict[str, Scalar],
+        parallel: dict[str, tuple[int, int]],
+        modules: tuple[Module, ...] = (),
+        modules_key: object = None,
+        **fields: Any,
+    ) -> None:
+        """Write the record. `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
+        state = self.state
+        if self._thinned:
+            note("The byte budget left out some values; their digests are kept. Raise it with --budget.")
+        key = (model, self.batch, tuple(self._slots), repr((arguments, flags, parallel)), modules_key)
+        with state.lock:
+            if (layout := state.layouts.get(key)) is None:
+                slots = tuple(self._slot(*slot) for slot in self._slots)
+                layout = state.writer.layout(
+                    Layout(
+                        model=model, slots=slots, modules=modules, arguments=arguments, flags=flags, parallel=parallel
+                    )
+                )
+                if len(state.layouts) >= 64:
+                    state.layouts.clear()
+                state.layouts[key] = layout
+            digests = np.array(self._digests, np.uint64).reshape(-1, max(1, len(self.rows))).T
+            rows = None if len(self.rows) == self.batch else tuple(self.rows)
+            state.write(digests, self._sketches, self._values, layout=layout, batch=self.batch, rows=rows, **fields)
+
+    def _slot(
+        self,
+        site: str,
+        role: Any,
+        module: str,
+        dtype: torch.dtype,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        split: bool,
+        source: int | None,
+        from_dtypes: tuple[str, ...],
+    ) -> Slot:
+        return Slot(
+            site=site,
+            role=role,
+            module=module,
+            dtype=dtype_name(dtype),
+            shape=(shape[0] // self.batch, *shape[1:]) if split else tuple(shape),
+            strides=strides or (1,),
+            split=split,
+            source=source,
+            from_dtypes=from_dtypes,
+        )
