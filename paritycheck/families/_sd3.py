@@ -1,9 +1,57 @@
 """Stable Diffusion 3 and 3.5. sglang reuses diffusers' blocks, so every name agrees."""
 
-from paritycheck.families._family import Family
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paritycheck.families import _parts
+from paritycheck.families._family import Family, Replay
+from paritycheck.families._rows import plain_inputs
+
+
+def _build(folder: Path, overrides: Mapping[str, Any]) -> None:
+    from diffusers import FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
+    from transformers import CLIPTextModelWithProjection, T5Config, T5EncoderModel
+
+    dit = _parts.random_dit(
+        SD3Transformer2DModel,
+        overrides,
+        sample_size=16,
+        num_layers=4,
+        attention_head_dim=16,
+        num_attention_heads=4,
+        joint_attention_dim=96,
+        caption_projection_dim=64,
+        pooled_projection_dim=64,
+        pos_embed_max_size=32,
+        qk_norm="rms_norm",
+        dual_attention_layers=(0,),
+    )
+    parts = {
+        "transformer": dit,
+        "vae": _parts.image_vae(scaling_factor=1.5305, shift_factor=0.0609),
+        "scheduler": FlowMatchEulerDiscreteScheduler(shift=3.0),
+        "text_encoder": CLIPTextModelWithProjection(_parts.clip_config()),
+        "text_encoder_2": CLIPTextModelWithProjection(_parts.clip_config()),
+        "text_encoder_3": T5EncoderModel(T5Config(**_parts.t5_settings(dit.config.joint_attention_dim))),
+        "tokenizer": _parts.clip_tokenizer(),
+        "tokenizer_2": _parts.clip_tokenizer(),
+        "tokenizer_3": _parts.t5_tokenizer(),
+    }
+    _parts.save_pipeline(folder, "StableDiffusion3Pipeline", parts)
+
 
 SD3 = Family(
     name="sd3",
     classes=("SD3Transformer2DModel",),
     policy={"latents": "default", "cond": "none", "timestep": "fp32"},
+    recipe={"rollout": {"height": 128, "width": 128}},
+    replay=Replay(
+        pipelines=("StableDiffusion3Pipeline",),
+        model_ids=("stable-diffusion-3.5-medium",),
+        text_encoders=3,
+        build=_build,
+        inputs=partial(plain_inputs, cond=("encoder_hidden_states", "pooled_projections")),
+    ),
 )

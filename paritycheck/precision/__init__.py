@@ -1,3 +1,6 @@
-"""The trainer's precision logic."""
+"""A trainer's precision logic: the input policy, autocast, and FSDP2's dtypes. See docs/precision.md."""
 
-__all__: list[str] = []
+from paritycheck.precision._policy import InputDtypePolicy, autocast
+from paritycheck.precision._wrap import Unit, apply_fsdp2, wrap_plan
+
+__all__ = ["InputDtypePolicy", "Unit", "apply_fsdp2", "autocast", "wrap_plan"]

@@ -1,0 +1,68 @@
+"""Flux.1. The names agree; the engine takes its timestep and guidance from 0 to 1000, and diffusers from 0 to 1."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from paritycheck.families import _parts
+from paritycheck.families._family import Family, Inputs, Replay, Row
+from paritycheck.families._rows import batch, plain_inputs
+
+# The VAE shrinks by 8, and a token is 2 by 2 latents.
+_PIXELS_A_TOKEN = 16
+
+
+def _build(folder: Path, overrides: Mapping[str, Any]) -> None:
+    from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
+    from transformers import CLIPTextModel, T5Config, T5EncoderModel
+
+    dit = _parts.random_dit(
+        FluxTransformer2DModel,
+        overrides,
+        num_layers=2,
+        num_single_layers=2,
+        attention_head_dim=32,
+        num_attention_heads=2,
+        joint_attention_dim=32,
+        pooled_projection_dim=32,
+        axes_dims_rope=(8, 12, 12),
+        guidance_embeds=True,
+    )
+    parts = {
+        "transformer": dit,
+        "vae": _parts.image_vae(scaling_factor=0.3611, shift_factor=0.1159),
+        "scheduler": FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+        "text_encoder": CLIPTextModel(_parts.clip_config()),
+        "text_encoder_2": T5EncoderModel(T5Config(**_parts.t5_settings(dit.config.joint_attention_dim))),
+        "tokenizer": _parts.clip_tokenizer(),
+        "tokenizer_2": _parts.t5_tokenizer(),
+    }
+    _parts.save_pipeline(folder, "FluxPipeline", parts)
+
+
+def _inputs(rows: Sequence[Row]) -> Inputs:
+    import torch
+
+    inputs, first = plain_inputs(rows, ("encoder_hidden_states", "pooled_projections")), rows[0]
+    sizes = (1, first.height // _PIXELS_A_TOKEN, first.width // _PIXELS_A_TOKEN)
+    other = {
+        "img_ids": torch.cartesian_prod(*map(torch.arange, sizes)).to(first.latent.device, torch.float32),
+        "txt_ids": torch.zeros(inputs.cond["encoder_hidden_states"].shape[1], 3, device=first.latent.device),
+    }
+    if first.cond["guidance"] is not None:
+        other["guidance"] = batch([row.cond["guidance"] for row in rows])
+    return replace(inputs, other=other)
+
+
+FLUX = Family(
+    name="flux",
+    classes=("FluxTransformer2DModel",),
+    policy={"latents": "default"},
+    autocast=False,
+    input_scales={"timestep": 1000.0, "guidance": 1000.0},
+    recipe={"rollout": {"negative_prompt": "blurry", "guidance_scale": 3.5}},
+    replay=Replay(
+        pipelines=("FluxPipeline",), model_ids=("FLUX.1-dev",), text_encoders=2, build=_build, inputs=_inputs
+    ),
+)

@@ -1,0 +1,47 @@
+"""Wan 2.1 and 2.2. Wan 2.2 has two DiTs, and changes to the second below timestep 875."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paritycheck.families import _parts
+from paritycheck.families._family import Family, Replay
+from paritycheck.families._rows import plain_inputs
+
+
+def _build(folder: Path, overrides: Mapping[str, Any]) -> None:
+    from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanTransformer3DModel
+    from transformers import UMT5Config, UMT5EncoderModel
+
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 32, "text_dim": 32, "ffn_dim": 64, "num_layers": 2}
+    first, second = (_parts.random_dit(WanTransformer3DModel, overrides, **sizes) for _ in range(2))
+    parts = {
+        "transformer": first,
+        "transformer_2": second,
+        "vae": AutoencoderKLWan(base_dim=8, dim_mult=[1] * 4, num_res_blocks=1),
+        "scheduler": UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),
+        "text_encoder": UMT5EncoderModel(UMT5Config(**_parts.t5_settings(first.config.text_dim))),
+        "tokenizer": _parts.t5_tokenizer(),
+    }
+    _parts.save_pipeline(folder, "WanPipeline", parts, boundary_ratio=0.875)
+
+
+WAN = Family(
+    name="wan",
+    classes=("WanTransformer3DModel",),
+    policy={"latents": "default", "cond": "default"},
+    recipe={
+        "lora": {"targets": ["to_q", "to_k", "to_v", "to_out.0"]},
+        # One trained step for each DiT.
+        "rollout": {"frames": 5, "guidance_scale": 4.0, "negative_prompt": "blurry", "sde_steps": [3, 7]},
+    },
+    replay=Replay(
+        pipelines=("WanPipeline",),
+        model_ids=("Wan2.1-T2V-1.3B-Diffusers", "Wan2.2-T2V-A14B-Diffusers"),
+        text_encoders=1,
+        build=_build,
+        inputs=partial(plain_inputs, cond=("encoder_hidden_states",)),
+        guidance_arguments=("guidance_scale", "guidance_scale_2"),
+    ),
+)
