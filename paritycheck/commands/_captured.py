@@ -45,7 +45,7 @@ def warnings(dump: Dump, capture: Capture) -> list[str]:
         found.append("the byte budget ended the capture early. Raise --budget, or thin it with --rows.")
     for flag, globs in (("--sites", capture.sites), ("--ops", capture.ops)):
         unmatched = [glob for glob in globs if not any(fnmatchcase(path, glob) for path in paths)]
-        found += [f"{flag} {glob} matched no module. `paritycheck show DUMP --sites` lists them." for glob in unmatched]
+        found += [f"{flag} {glob} matched no module. `paritycheck show DUMP --all` lists them." for glob in unmatched]
     # An engine has its own step, and the same flags are given to both sides.
     if any(event.record.kind == "call" and event.record.request is None for event in events):
         fired = {layout.model for layout in layouts}

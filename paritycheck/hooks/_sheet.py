@@ -1,6 +1,8 @@
 """The tensors of one call or step: a slot and a digest for each row, and the values that are kept."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from paritycheck.dump._fingerprints import SKETCH_SIZE, digest, key_fraction, row_keys, sketch_positions
 from paritycheck.dump._schema import Layout, Module, Scalar, Slot
+from paritycheck.hooks import _device
 from paritycheck.hooks._state import State, note
 from paritycheck.hooks._tensors import dense, dtype_name, has_memory, memory, on_host, plain, unobserved
 
@@ -16,24 +19,38 @@ from paritycheck.hooks._tensors import dense, dtype_name, has_memory, memory, on
 TINY = 1024
 
 
-def sketches_of(latent: Tensor, batch: int) -> np.ndarray:
-    if latent.numel() == 0:
-        return np.zeros((batch, SKETCH_SIZE), np.float32)
+@functools.lru_cache(maxsize=64)
+def _positions(size: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(sketch_positions(size)).to(device)
+
+
+def _sketches(latent: Tensor | None, batch: int) -> Tensor:
     with unobserved():
+        if latent is None or latent.numel() == 0:
+            return torch.zeros(batch, SKETCH_SIZE, dtype=torch.float32, device="cpu")
         rows = latent.detach().reshape(batch, -1)
-        positions = torch.from_numpy(sketch_positions(rows.shape[1])).to(rows.device)
-        return rows.index_select(1, positions).float().cpu().numpy()
+        return rows.index_select(1, _positions(rows.shape[1], rows.device)).float()
 
 
 class Sheet:
     def __init__(self, state: State, batch: int, latent: Tensor | None, row_fraction: float) -> None:
         self.state = state
         self.batch = batch
-        sketches = np.zeros((batch, SKETCH_SIZE), np.float32) if latent is None else sketches_of(latent, batch)
-        keys = [0.0] * batch if latent is None else [key_fraction(key) for key in row_keys(sketches)]
+        self._queues = _device.Queues()
+        # What is left to do once the device's results are in.
+        self._pending: list[Callable[[], None]] = []
+        sketches, value_fraction = _sketches(latent, batch), state.budget.value_fraction
+        keys = [0.0] * batch
+        # Choosing rows needs their keys now, which on a GPU means waiting for it.
+        if min(row_fraction, value_fraction) == 1 and _device.hashes_on_device(sketches):
+            self._sketch_bytes = self._queues.of(sketches).small(sketches)
+        else:
+            array = on_host(sketches).numpy()
+            self._sketch_bytes = lambda: array.view(np.uint8)
+            if latent is not None:
+                keys = [key_fraction(key) for key in row_keys(array)]
         self.rows = [row for row, key in enumerate(keys) if key < row_fraction]
-        self._sketches = sketches[self.rows]
-        self._valued = {row for row in self.rows if keys[row] < state.budget.value_fraction}
+        self._valued = {row for row in self.rows if keys[row] < value_fraction}
         self._thinned = False
         self._room = state.budget.room_for_values
         # The fields of each slot as plain tuples: a Slot is made only when the layout is new.
@@ -80,6 +97,9 @@ class Sheet:
     def _read(self, tensor: Tensor, split: bool, keep: bool) -> None:
         if not self.rows:
             return
+        if _device.hashes_on_device(tensor):
+            self._read_later(tensor, split, keep)
+            return
         host = on_host(tensor)
         data = memory(host)
         if not split:
@@ -88,6 +108,25 @@ class Sheet:
         size = len(data) // self.batch
         for row in self.rows:
             self._digests.append(self._digest(data[row * size : (row + 1) * size], keep, row in self._valued))
+
+    def _read_later(self, tensor: Tensor, split: bool, keep: bool) -> None:
+        queue, count = self._queues.of(tensor), self.batch if split else 1
+        size, first = tensor.nbytes // count, len(self._digests)
+        parts = self.rows if split else [0] * len(self.rows)
+        digests = queue.digests(tensor, count)
+        values = {
+            part: queue.values(tensor, part * size, size)
+            for part in set(parts)
+            if keep and self._admit(size, part in self._valued if split else bool(self._valued))
+        }
+        self._digests += [0] * len(parts)
+
+        def fill() -> None:
+            found = digests()
+            self._digests[first : first + len(parts)] = [found[part] for part in parts]
+            self._values.update({found[part]: value() for part, value in values.items()})
+
+        self._pending.append(fill)
 
     def _digest(self, data: memoryview, keep: bool, valued: bool) -> int:
         key = digest(data)
@@ -114,6 +153,10 @@ class Sheet:
     ) -> None:
         """Write the record. `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
         state = self.state
+        self._queues.collect()
+        for fill in self._pending:
+            fill()
+        sketches = self._sketch_bytes().view(np.float32).reshape(self.batch, SKETCH_SIZE)[self.rows]
         if self._thinned:
             note("The byte budget left out some values; their digests are kept. Raise it with --budget.")
         key = (model, self.batch, tuple(self._slots), repr((arguments, flags, parallel)), modules_key)
@@ -130,7 +173,7 @@ class Sheet:
                 state.layouts[key] = layout
             digests = np.array(self._digests, np.uint64).reshape(-1, max(1, len(self.rows))).T
             rows = None if len(self.rows) == self.batch else tuple(self.rows)
-            state.write(digests, self._sketches, self._values, layout=layout, batch=self.batch, rows=rows, **fields)
+            state.write(digests, sketches, self._values, layout=layout, batch=self.batch, rows=rows, **fields)
 
     def _slot(
         self,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paritycheck.dump._fingerprints import digest
 from paritycheck.dump._schema import Weight
-from paritycheck.hooks import _lora
+from paritycheck.hooks import _device, _lora
 from paritycheck.hooks._state import State, note
 from paritycheck.hooks._tensors import ancestry, dense, dtype_name, has_memory, memory, on_host, plain, unobserved
 from paritycheck.hooks._tree import Node, Tree
@@ -27,6 +27,11 @@ def versions(tree: Tree) -> list[tuple[int, int]]:
 
 
 def _digest(tensor: Tensor) -> str:
+    if _device.hashes_on_device(tensor):
+        queue = _device.Queue(tensor.device)
+        digests = queue.digests(tensor, 1)
+        queue.collect()
+        return f"{digests()[0]:016x}"
     host = on_host(tensor)
     return f"{digest(memory(host)):016x}"
 
