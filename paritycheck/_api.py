@@ -1,0 +1,212 @@
+"""Compare and record: what the command line, the pytest plugin and Python callers share."""
+
+import math
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from paritycheck._errors import InputError
+from paritycheck.comparator._result import DEFAULT_CLIP_RANGE, Result, Series
+from paritycheck.dump._reader import Progress, is_dump, no_progress, open_dump
+from paritycheck.dump._schema import METRICS_FILE
+from paritycheck.standards._format import Config, Metrics, Standard, load_config, load_standard, save_standard
+from paritycheck.standards._metrics import gap_warnings, load_stream, select, without_timings
+from paritycheck.standards._waivers import apply_waivers
+
+PathLike = str | os.PathLike[str]
+_STANDARD_SUFFIXES = (".json", ".jsonl")
+
+
+def compare(
+    *paths: PathLike,
+    metrics: PathLike | None = None,
+    standard: PathLike | None = None,
+    portable: bool = False,
+    config: PathLike | None = None,
+    metric_globs: Sequence[str] = (),
+    clip_range: float = DEFAULT_CLIP_RANGE,
+    progress: Progress = no_progress,
+) -> Result:
+    """Do what `paritycheck compare` does, and write nothing.
+
+    The result has the fields of the JSON report, and its `verdict` is "parity", "mismatch" or "inconclusive".
+    Input that cannot be used raises `InputError`.
+    """
+    given, stream, config_path = [*map(Path, paths)], _optional(metrics), _optional(config)
+    _validate(given, stream, standard is not None, portable, clip_range)
+    if given and all(path.suffix in _STANDARD_SUFFIXES and not path.is_dir() for path in given):
+        if len(given) != 2 or stream or standard:
+            raise InputError(f"{given[0]}: give two standards alone, or a run with --metrics JSONL --standard FILE.")
+        return _compare_standards(given, config_path, metric_globs)
+    dumps = _dumps(given)
+    if standard is None:
+        return _judge(given, dumps, stream, load_config(config_path, None), clip_range, progress)[0]
+
+    from paritycheck.standards._check import check_run
+    from paritycheck.standards._run import observe
+
+    if given and not (dumps and _is_one_run(dumps)):
+        raise InputError(f"{given[0]}: a standard checks one run's dump, with both sides. For waivers, use --config.")
+    path = Path(standard)
+    command = _record_command(given, stream, path, config_path)
+    if not path.exists():
+        raise InputError(f"{path}: no such standard. Record it with: {command}")
+    loaded = load_standard(path)
+    rules = load_config(config_path, loaded)
+    result, series = _judge(given, dumps, stream, rules, clip_range, progress)
+    run = observe(str(given[0] if given else stream), dumps, result, series, progress)
+    return check_run(run, loaded, path, config=rules, globs=metric_globs, portable=portable, command=command)
+
+
+@dataclass(frozen=True)
+class Recording:
+    created: bool
+    # Old against new, a line for each change.
+    changes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def record(
+    dumps: Sequence[Path],
+    streams: Sequence[Path],
+    standard: Path,
+    *,
+    config: Path | None = None,
+    metric_globs: Sequence[str] = (),
+    allow_mismatch: bool = False,
+    progress: Progress = no_progress,
+) -> Recording:
+    from paritycheck.standards._record import build_standard, describe_change
+    from paritycheck.standards._run import observe
+
+    old = load_standard(standard) if standard.exists() else None
+    rules = load_config(config, old)
+    runs, warnings = [], []
+    for paths, stream in _runs(dumps, streams):
+        name = str(paths[0] if paths else stream)
+        result, series = _judge(paths, paths, stream, rules, DEFAULT_CLIP_RANGE, progress)
+        if paths:
+            warnings += _require_parity(name, paths, result, allow_mismatch)
+        warnings += result.warnings
+        runs.append(observe(name, paths, result, series, progress))
+    new = build_standard(runs, old, standard, rules, metric_globs)
+    save_standard(standard, new)
+    changes = tuple(describe_change(old, new, runs[0].machine_class))
+    return Recording(old is None, changes, tuple(dict.fromkeys(warnings)))
+
+
+def _optional(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def _validate(paths: Sequence[Path], stream: Path | None, standard: bool, portable: bool, clip_range: float) -> None:
+    if len(paths) > 2:
+        raise InputError(
+            f"{len(paths)} paths were given. Give one or two; dumps merge by being copied into one folder."
+        )
+    if not paths and not (stream and standard):
+        raise InputError("Nothing to compare. Give a dump, two paths, or --metrics JSONL --standard FILE.")
+    if portable and not standard:
+        raise InputError("--portable judges part of a standard. Give one with --standard FILE.")
+    if not 0 < clip_range < math.inf:
+        raise InputError(f"--clip-range is {clip_range}. Give a number above 0, such as 1e-4.")
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder. Check the path.")
+
+
+def _dumps(paths: Sequence[Path]) -> Sequence[Path]:
+    """The paths if they are our dumps; none if they are plain."""
+    ours = [path for path in paths if is_dump(path)]
+    if len(paths) == 1 and not ours:
+        raise InputError(f"{paths[0]}: holds no dump. Give a folder that `paritycheck dump` wrote, or two paths.")
+    if ours and len(ours) < len(paths):
+        other = next(path for path in paths if path not in ours)
+        raise InputError(f"{other}: holds no dump, and {ours[0]} does. Give two dumps, or two sets of tensor files.")
+    return ours
+
+
+def _is_one_run(dumps: Sequence[Path]) -> bool:
+    """One folder, or a folder for each side."""
+    if len(dumps) != 2:
+        return len(dumps) == 1
+    from paritycheck.comparator._sides import sided_calls
+
+    sides = [{side for side, calls in sided_calls([open_dump(path)]).items() if calls} for path in dumps]
+    return not sides[0] & sides[1]
+
+
+def _judge(
+    paths: Sequence[Path],
+    dumps: Sequence[Path],
+    stream: Path | None,
+    config: Config,
+    clip_range: float,
+    progress: Progress,
+) -> tuple[Result, Metrics | None]:
+    beside = [path / METRICS_FILE for path in dumps if (path / METRICS_FILE).is_file()]
+    stream = stream or next((path for path in beside if path.stat().st_size), None)
+    metrics = None if stream is None else load_stream(stream)
+    if dumps:
+        from paritycheck.comparator._compare import compare_dumps
+
+        result = compare_dumps(dumps, clip_range=clip_range, progress=progress)
+    elif paths:
+        from paritycheck.comparator._plain import compare_plain
+
+        result = compare_plain(paths[0], paths[1], progress)
+    else:
+        result = Result()
+    series = tuple(Series(name=name, observed=points) for name, points in (metrics or {}).items())
+    warnings = (*result.warnings, *gap_warnings(metrics or {}, result.log_prob))
+    result = replace(result, metrics=series, warnings=warnings)
+    return apply_waivers(result, config.waivers) if paths else result, metrics
+
+
+def _compare_standards(paths: Sequence[Path], config: Path | None, globs: Sequence[str]) -> Result:
+    from paritycheck.standards._check import compare_standards
+
+    def load(path: Path) -> Standard:
+        if path.suffix == ".json":
+            return load_standard(path)
+        stream = load_stream(path)
+        return Standard(metrics=select(stream, globs, path) if globs else without_timings(stream))
+
+    old, new = map(load, paths)
+    return compare_standards(paths, old, new, load_config(config, old), globs)
+
+
+def _record_command(dumps: Sequence[Path], stream: Path | None, standard: Path, config: Path | None) -> str:
+    options = {"--metrics": stream, "--standard": standard, "--config": config}
+    words = [*dumps, *(word for flag, path in options.items() if path for word in (flag, path))]
+    return shlex.join(["paritycheck", "record", *map(str, words)])
+
+
+def _runs(dumps: Sequence[Path], streams: Sequence[Path]) -> list[tuple[Sequence[Path], Path | None]]:
+    if not dumps and not streams:
+        raise InputError("Nothing to record. Give a dump, or --metrics JSONL.")
+    if not dumps:
+        return [((), stream) for stream in streams]
+    groups = [dumps] if _is_one_run(dumps) else [[path] for path in dumps]
+    if streams and len(streams) != len(groups):
+        raise InputError(f"{len(groups)} runs and {len(streams)} streams were given. Give --metrics once for each run.")
+    return [(group, streams[index] if streams else None) for index, group in enumerate(groups)]
+
+
+def _require_parity(name: str, paths: Sequence[Path], result: Result, allow_mismatch: bool) -> list[str]:
+    command = shlex.join(["paritycheck", "compare", *map(str, paths)])
+    if result.doubts or not result.tensors.compared:
+        raise InputError(
+            f"{name}: nothing was recorded, since the run cannot be judged in full. See why with: {command}"
+        )
+    if result.verdict == "parity":
+        return []
+    if not allow_mismatch:
+        where = f" at {result.first_divergence}" if result.first_divergence else ""
+        raise InputError(
+            f"{name}: nothing was recorded, since the run fails parity{where}. See why with: {command}\n"
+            "Then fix it, waive the difference with --config FILE, or record it as it is with --allow-mismatch."
+        )
+    return ["The run fails parity, so `compare` will exit 1 even where the standard is met, until waivers cover it."]

@@ -1,0 +1,45 @@
+"""The HTML report: one file that loads nothing."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from paritycheck.comparator._result import Result
+from paritycheck.report import _charts, _summary
+from paritycheck.report._details import SITE_HEADER, sections, site_row
+from paritycheck.report._text import printable
+
+TABLE_ROWS = 12
+MAX_ITEMS = 200
+MAX_METRICS = 48
+
+
+def _shown(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def render(result: Result) -> str:
+    environment = Environment(
+        loader=PackageLoader("paritycheck.report", "_templates"),
+        autoescape=True,
+        finalize=_shown,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # Failed series first, then those that a standard checked.
+    metrics = sorted(result.metrics, key=lambda series: (not series.failures, series.recorded is None))
+    return environment.get_template("report.html").render(
+        result=result,
+        verdict=result.verdict,
+        headline=_summary.headline(result),
+        remarks=[*_summary.qualifiers(result), *_summary.reasons(result), *filter(None, [_summary.gap_line(result)])],
+        items=_summary.items(result),
+        max_items=MAX_ITEMS,
+        sections=sections(result, TABLE_ROWS),
+        site_map=_charts.site_map(result.sites),
+        heat=_charts.heat_grid(result.heat_map),
+        plots=[*filter(None, (_charts.error_growth(result), _charts.log_prob_gaps(result.log_prob)))],
+        metrics=[*map(_charts.metric_plot, metrics[:MAX_METRICS])],
+        site_header=SITE_HEADER,
+        site_rows=[[int(site.bit_exact < site.compared), *map(printable, site_row(site))] for site in result.sites],
+    )

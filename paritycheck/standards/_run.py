@@ -1,0 +1,76 @@
+"""What a standard is recorded from, and checked against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from paritycheck.comparator._result import LogProb, Result
+from paritycheck.comparator._sides import sided_calls
+from paritycheck.dump._dtypes import short
+from paritycheck.dump._reader import Progress, open_dump
+from paritycheck.dump._schema import Side
+from paritycheck.standards import _provenance
+from paritycheck.standards._digests import Trace, trace
+from paritycheck.standards._format import Metrics, Portable, Provenance, SideDigests
+from paritycheck.standards._metrics import round_up
+
+# Two fp32 ULPs of a log-prob near 1. A gap below it is rounding, even where the recording happened to show none.
+LEAST_BOUND = 2.4e-7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    result: Result
+    # None where the run has no stream.
+    metrics: Metrics | None
+    provenance: Provenance
+    # None where the run has no dump.
+    machine_class: str | None = None
+    traces: dict[Side, Trace] = field(default_factory=dict)
+
+    @property
+    def digests(self) -> dict[Side, SideDigests]:
+        return {side: each.summary() for side, each in self.traces.items()}
+
+
+def observe(name: str, dumps: Sequence[Path], result: Result, metrics: Metrics | None, progress: Progress) -> Run:
+    if not dumps:
+        return Run(name=name, result=result, metrics=metrics, provenance=_provenance.of_this_machine())
+    sided = sided_calls([open_dump(path, progress) for path in dumps])
+    calls = {side: events for side, events in sided.items() if events}
+    return Run(
+        name=name,
+        result=result,
+        metrics=metrics,
+        provenance=_provenance.of_dump(dumps, calls),
+        machine_class=_provenance.machine_class(calls),
+        traces={side: trace(events) for side, events in calls.items()},
+    )
+
+
+def log_prob_bound(log_prob: LogProb | None) -> float | None:
+    """At parity the gap is a mean of rounding errors, which another machine draws afresh.
+
+    The margin shrinks as the samples grow, so that such a draw passes the bound less than once in 500 times from four
+    samples up.
+    """
+    if log_prob is None or not log_prob.log_prob_mean_abs_diff < 1e100:
+        return None
+    margin = 2 + 24 / max(log_prob.samples, 1)
+    return max(round_up(margin * log_prob.log_prob_mean_abs_diff, 2), LEAST_BOUND)
+
+
+def portable_part(result: Result) -> Portable:
+    return Portable(
+        parity=result.verdict == "parity",
+        rows=result.rows.paired,
+        sites=len(result.sites),
+        tensors=result.tensors.compared,
+        step_observed=bool(result.coverage.step_observed),
+        entry_dtypes={
+            entry.site: ", ".join(map(" ".join, zip(result.sides, map(short, entry.dtypes), strict=True)))
+            for entry in result.entry_dtypes
+        },
+        log_prob_bound=log_prob_bound(result.log_prob),
+    )
