@@ -132,10 +132,10 @@ def _is_one_run(dumps: Sequence[Path]) -> bool:
     """One folder, or a folder for each side."""
     if len(dumps) != 2:
         return len(dumps) == 1
-    from paritycheck.comparator._sides import sided_calls
+    from paritycheck.comparator._sides import split_sides
 
-    sides = [{side for side, calls in sided_calls([open_dump(path)]).items() if calls} for path in dumps]
-    return not sides[0] & sides[1]
+    first, second = split_sides([open_dump(path) for path in dumps])
+    return not first.present & second.present
 
 
 def _judge(

@@ -11,6 +11,8 @@ from paritycheck.dump._dtypes import short
 from paritycheck.report._summary import count
 
 LISTED = 3
+# A value near zero that changes sign is more ULPs away than this, and a bound that allows it says nothing.
+USEFUL_ULPS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -125,15 +127,10 @@ def waiver_lines(result: Result) -> Iterator[str]:
 
 def _tightest(bounds: Sequence[Bound]) -> Section:
     """One waiver for each site while they are few; otherwise one for each pair of dtypes."""
-    if len(bounds) <= LISTED:
-        waivers = [
-            Bound(site=glob.escape(b.site), dtypes=b.dtypes, max_ulps=b.max_ulps, max_rel=b.max_rel) for b in bounds
-        ]
-    else:
-        by_dtypes: dict[object, list[Bound]] = {}
-        for bound in bounds:
-            by_dtypes.setdefault(bound.dtypes, []).append(bound)
-        waivers = [_widest(group) for group in by_dtypes.values()]
+    groups: dict[object, list[Bound]] = {}
+    for bound in bounds:
+        groups.setdefault(bound.site if len(bounds) <= LISTED else bound.dtypes, []).append(bound)
+    waivers = [_widest(group) for group in groups.values()]
     code = [
         line
         for waiver in waivers
@@ -144,17 +141,19 @@ def _tightest(bounds: Sequence[Bound]) -> Section:
             'reason = "..."',
         )
     ]
-    lines = [f"The tightest waivers that would pass {count(len(bounds), 'site')} of known size, for --config FILE:"]
+    lines = [f"The tightest waivers that would pass {count(len(bounds), 'site')}, for --config FILE:"]
     return Section("If this is accepted", lines if code else (), code=code)
 
 
 def _widest(bounds: Sequence[Bound]) -> Bound:
     relative = [bound.max_rel for bound in bounds if bound.max_rel is not None]
+    max_ulps = max((bound.max_ulps for bound in bounds if bound.max_ulps is not None), default=None)
+    max_rel = max(relative) if len(relative) == len(bounds) else None
     return Bound(
         site=glob.escape(bounds[0].site) if len(bounds) == 1 else "*",
         dtypes=bounds[0].dtypes,
-        max_ulps=max((bound.max_ulps for bound in bounds if bound.max_ulps is not None), default=None),
-        max_rel=max(relative) if len(relative) == len(bounds) else None,
+        max_ulps=None if max_rel and (max_ulps or 0) > USEFUL_ULPS else max_ulps,
+        max_rel=max_rel,
     )
 
 

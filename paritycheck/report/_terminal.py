@@ -25,7 +25,13 @@ def render(result: Result, width: int = WIDTH, colour: bool = False) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if colour else text
 
     word, why = result.verdict.upper(), reasons(result)
-    top = _wrap(f"{word}  {headline(result)}", width, rest="  ")
+    top = [f"{word}  {headline(result)}"]
+    if len(top[0]) > width:
+        counts, bracket, rows = top[0].partition(" (")
+        top = [
+            *_wrap(counts, width, rest="  "),
+            *(_wrap(bracket[1:] + rows, width, " " * (len(word) + 2)) if rows else ()),
+        ]
     top[0] = paint(word, _VERDICTS[result.verdict]) + top[0][len(word) :]
     lines = [*top, *(line for text in (*qualifiers(result), *why[:REASONS_ON_TOP]) for line in _wrap(text, width))]
     causes = items(result)

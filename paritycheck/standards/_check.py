@@ -142,7 +142,7 @@ def portable_changes(old: Portable | None, new: Portable | None) -> list[str]:
 
     before, after = facts(old), facts(new)
     return [
-        f"{key}: {before.get(key, 'none')} -> {after.get(key, 'none')}"
+        f"{key}: {f'{before[key]} -> ' if key in before else ''}{after.get(key, 'dropped')}"
         for key in after | before
         if before.get(key) != after.get(key)
     ]

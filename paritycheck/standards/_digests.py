@@ -11,7 +11,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from paritycheck.comparator._result import Departure
-from paritycheck.dump._reader import Event, Stored, Table
+from paritycheck.dump._dtypes import widen
+from paritycheck.dump._reader import Event, Folder, Stored, Table
 from paritycheck.dump._schema import Side
 from paritycheck.standards._format import SideDigests
 
@@ -75,14 +76,25 @@ def _judged_slots(table: Table) -> tuple[list[str], np.ndarray, np.ndarray]:
     return [slot.site for slot in slots.values()], table.columns[list(slots)], np.array(keys, np.uint64)
 
 
-def _versions(calls: Sequence[Event]) -> Iterator[int]:
-    """How often each call's model had changed before it. Clocks would not repeat from run to run."""
-    seen: dict[tuple[object, ...], list[str | None]] = {}
-    for call in calls:
-        weights = seen.setdefault((call.folder, call.record.instance, call.record.adapters == ()), [])
-        if call.record.weights not in weights:
-            weights.append(call.record.weights)
-        yield call.record.optimizer_steps or weights.index(call.record.weights)
+def _labels(events: Sequence[Event]) -> Iterator[list[str]]:
+    """Each row's step, and how often its model had changed by then. A step or a tap goes with the call before it."""
+    seen: dict[tuple[object, ...], dict[str | None, int]] = {}
+    latest: dict[Folder, list[str]] = {}
+    timesteps: dict[int, str] = {}
+    for event in events:
+        record, rows = event.record, range(len(event.digests))
+        if record.kind != "call":
+            before = latest.get(event.folder) or ["before any call"]
+            yield [before[row % len(before)] for row in rows]
+            continue
+        weights = seen.setdefault((event.folder, record.instance, record.adapters == ()), {})
+        version = record.optimizer_steps or weights.setdefault(record.weights, len(weights))
+        if record.step is None:
+            steps = [_timestep_label(event.site(row, TIMESTEP_SITE), timesteps) for row in rows]
+        else:
+            steps = [f"step {record.step}"] * len(rows)
+        latest[event.folder] = [f"weights {version}, {step}" for step in steps]
+        yield latest[event.folder]
 
 
 def _timestep_label(timestep: Stored | None, known: dict[int, str]) -> str:
@@ -90,28 +102,24 @@ def _timestep_label(timestep: Stored | None, known: dict[int, str]) -> str:
         return "any step"
     if timestep.digest not in known:
         values = timestep.load()
-        readable = values is not None and values.size
-        known[timestep.digest] = f"timestep {float(values.real.max()):.6g}" if readable else "any step"  # type: ignore[union-attr]
+        known[timestep.digest] = "any step"
+        if values is not None and values.size:
+            known[timestep.digest] = f"timestep {widen(values).real.max():.6g}"
     return known[timestep.digest]
 
 
-def trace(calls: Sequence[Event]) -> Trace:
-    calls = sorted(calls, key=lambda call: call.record.time)
-    layouts = {table: _judged_slots(table) for table in dict.fromkeys(call.table for call in calls)}
+def trace(events: Sequence[Event]) -> Trace:
+    events = sorted(events, key=lambda event: event.record.time)
+    layouts = {table: _judged_slots(table) for table in dict.fromkeys(event.table for event in events)}
     steps: dict[str, _Step] = {}
-    timesteps: dict[int, str] = {}
     total = 0
-    for call, version in zip(calls, _versions(calls), strict=True):
-        _, columns, keys = layouts[call.table]
-        mixed = _mix(call.digests[:, columns] ^ keys)
+    for event, labels in zip(events, _labels(events), strict=True):
+        _, columns, keys = layouts[event.table]
+        mixed = _mix(event.digests[:, columns] ^ keys)
         total += _sum(_mix(mixed.sum(axis=1, dtype=np.uint64)))
-        for row, digests in enumerate(mixed):
-            if call.record.step is None:
-                label = _timestep_label(call.site(row, TIMESTEP_SITE), timesteps)
-            else:
-                label = f"step {call.record.step}"
-            sums = steps.setdefault(f"weights {version}, {label}", _Step(call.record.time)).sums
-            sums[call.table] = sums[call.table] + digests if call.table in sums else digests
+        for label, digests in zip(labels, mixed, strict=True):
+            sums = steps.setdefault(label, _Step(event.record.time)).sums
+            sums[event.table] = sums[event.table] + digests if event.table in sums else digests
     # Which layout a run meets first can be a race between ranks, so the longest gives the order.
     orders = sorted((names for names, _, _ in layouts.values()), key=lambda names: (-len(names), names))
     places = {site: place for place, site in enumerate(dict.fromkeys(site for names in orders for site in names))}
@@ -121,7 +129,8 @@ def trace(calls: Sequence[Event]) -> Trace:
         for table, digests in step.sums.items():
             np.add.at(by_site, np.array([places[site] for site in layouts[table][0]], np.intp), digests)
         folded[label] = (step.started, by_site)
-    return Trace(sum(len(call.digests) for call in calls), total % 2**64, tuple(places), folded)
+    rows = sum(len(event.digests) for event in events if event.record.kind == "call")
+    return Trace(rows, total % 2**64, tuple(places), folded)
 
 
 def digest_failures(recorded: Mapping[Side, SideDigests], run: Mapping[Side, SideDigests]) -> list[str]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from paritycheck.comparator._result import LogProb, Result
-from paritycheck.comparator._sides import sided_calls
+from paritycheck.comparator._sides import split_sides
 from paritycheck.dump._dtypes import short
-from paritycheck.dump._reader import Progress, open_dump
+from paritycheck.dump._reader import Event, Progress, open_dump
 from paritycheck.dump._schema import Side
 from paritycheck.standards import _provenance
 from paritycheck.standards._digests import Trace, trace
@@ -37,15 +37,18 @@ class Run:
 def observe(name: str, dumps: Sequence[Path], result: Result, metrics: Metrics | None, progress: Progress) -> Run:
     if not dumps:
         return Run(name=name, result=result, metrics=metrics, provenance=_provenance.of_this_machine())
-    sided = sided_calls([open_dump(path, progress) for path in dumps])
-    calls = {side: events for side, events in sided.items() if events}
+    events: dict[Side, list[Event]] = {}
+    for sides in split_sides([open_dump(path, progress) for path in dumps]):
+        for side in sorted(sides.present):
+            events.setdefault(side, []).extend(sides.events[side])
+    calls = {side: [event for event in found if event.record.kind == "call"] for side, found in events.items()}
     return Run(
         name=name,
         result=result,
         metrics=metrics,
         provenance=_provenance.of_dump(dumps, calls),
         machine_class=_provenance.machine_class(calls),
-        traces={side: trace(events) for side, events in calls.items()},
+        traces={side: trace(found) for side, found in events.items()},
     )
 
 

@@ -1,0 +1,1 @@
+"""paritycheck beside sglang's tools: `python -m benchmarks`."""
