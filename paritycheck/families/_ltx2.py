@@ -145,7 +145,8 @@ LTX2 = Family(
     classes=("LTX2VideoTransformer3DModel",),
     policy={"latents": "default", "cond": "default", "timestep": "none"},
     recipe={
-        "lora": {"targets": ["to_q", "to_k", "to_v", "to_out.0"]},
+        # Not to_out.0: there the engine adds the bias after the adapter's update, and PEFT before it.
+        "lora": {"targets": ["to_q", "to_k", "to_v"]},
         "rollout": {"frames": 9, "guidance_scale": 4.0, "negative_prompt": "blurry"},
         "train": {"cfg": "joint"},
     },

@@ -101,8 +101,14 @@ QWEN_IMAGE = Family(
     classes=("QwenImageTransformer2DModel",),
     policy={"latents": "default"},
     autocast=False,
+    # The engine's norms include the scale and shift that follow them.
+    incomparable=("*.img_norm[12]", "*.txt_norm[12]"),
     input_scales={"timestep": 1000.0},
-    recipe={"rollout": {"negative_prompt": " ", "guidance_scale": 4.0}},
+    recipe={
+        # Not to_out.0 or to_add_out: there the engine adds the bias after the adapter's update, and PEFT before it.
+        "lora": {"targets": ["to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"]},
+        "rollout": {"negative_prompt": " ", "guidance_scale": 4.0},
+    },
     replay=Replay(
         pipelines=("QwenImagePipeline",),
         model_ids=("Qwen-Image",),

@@ -31,8 +31,11 @@ WAN = Family(
     name="wan",
     classes=("WanTransformer3DModel",),
     policy={"latents": "default", "cond": "default"},
+    # The engine's norms include the scale and shift that follow them.
+    incomparable=("blocks.*.norm1", "norm_out"),
     recipe={
-        "lora": {"targets": ["to_q", "to_k", "to_v", "to_out.0"]},
+        # Not to_out.0: there the engine adds the bias after the adapter's update, and PEFT before it.
+        "lora": {"targets": ["to_q", "to_k", "to_v"]},
         # One trained step for each DiT.
         "rollout": {"frames": 5, "guidance_scale": 4.0, "negative_prompt": "blurry", "sde_steps": [3, 7]},
     },

@@ -47,7 +47,7 @@ def test_the_sde_log_prob_is_a_normal_density(step):
     _, log_prob, mean, std = sde_step_with_logprob(
         output, latent, following, sigmas, torch.full((2,), step), 0.7, "sde"
     )
-    normal = torch.distributions.Normal(mean, std * (sigmas[step] - sigmas[step + 1]).sqrt())
+    normal = torch.distributions.Normal(mean, std)
     torch.testing.assert_close(log_prob, normal.log_prob(following).mean((1, 2)))
 
 
