@@ -4,6 +4,7 @@ Every figure is of a whole process. This one imports little, since a child's pea
 """
 
 import argparse
+import compileall
 import os
 import platform
 import re
@@ -19,7 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PYTHON = sys.executable
-OURS = [PYTHON, str(Path(__file__).parents[1] / "cli.py")]
+ROOT = Path(__file__).parents[1]
+OURS = [PYTHON, str(ROOT / "cli.py")]
 FORMATS = {"dump": "our dumps", "plain": "safetensors"}
 # Rows, sites, kilobytes a tensor, and whether 1% of each is one ULP off.
 Size = tuple[int, int, int, bool]
@@ -155,6 +157,8 @@ def main() -> None:
     parts = parser.parse_args().parts or list(PARTS)
     if unknown := set(parts) - PARTS.keys():
         parser.error(f"no part is called {unknown.pop()}; choose from {', '.join(PARTS)}")
+    # As an install would, even where PYTHONDONTWRITEBYTECODE is set.
+    compileall.compile_dir(ROOT / "paritycheck", quiet=2)
     print(hardware())
     for part in parts:
         header, *rows = PARTS[part]()

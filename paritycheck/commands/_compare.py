@@ -1,5 +1,6 @@
 """paritycheck compare."""
 
+import gc
 import os
 import shutil
 import sys
@@ -50,6 +51,7 @@ def compare(
     reports = {kind: path for kind, path in asked.items() if path is not None}
     paths = paths or []
     _guard(list(reports.values()), [path for path in (*paths, metrics, standard, config) if path is not None])
+    _tune_memory()
     try:
         with progress() as meter:
             result = _api.compare(
@@ -71,6 +73,14 @@ def compare(
     finally:
         _print(result, to_stderr=STDOUT in reports.values())
     raise typer.Exit(EXIT_CODES[result.verdict])
+
+
+def _tune_memory() -> None:
+    """Settings for a whole process, which `paritycheck.compare` must leave to its caller."""
+    # Nearly all that a comparison builds lives to its end, so frequent collections find nothing.
+    gc.set_threshold(100_000)
+    # Once glibc has freed a block this large, it stops handing each tensor's buffer back and faulting it in again.
+    bytes(16 << 20)
 
 
 def _guard(reports: Sequence[Path], inputs: Sequence[Path]) -> None:

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from paritycheck.comparator._result import Difference, HeatMap
-from paritycheck.dump._dtypes import DTYPES, cast, epsilon, is_float, widen
+from paritycheck.dump._dtypes import cast, epsilon, is_float, widen
 
 # The distance of a NaN or an infinity from a number.
 INFINITE_ULPS = 2**63 - 1
@@ -16,8 +16,6 @@ BLOCK = 1 << 20
 HEAT_MAP_SIZE = (48, 96)
 
 _EDGES = np.array(ULP_EDGES, np.uint64)
-# numpy works out `dtype.name` afresh each time, which shows over many small tensors.
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -156,7 +154,7 @@ def _distances(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndar
     a, b = left.astype(np.float64), right.astype(np.float64)
     gaps = np.abs(a - b)
     if left.dtype != right.dtype:
-        coarser = max(filter(is_float, (_NAMES[left.dtype], _NAMES[right.dtype])), key=epsilon)
+        coarser = max(filter(is_float, (left.dtype.name, right.dtype.name)), key=epsilon)
         left, right = cast(left, coarser), cast(right, coarser)
     ulps = _ulps(left, right)
     if not math.isfinite(gaps.sum()):
@@ -173,6 +171,6 @@ def _ulps(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     steps = np.maximum(a, b) - np.minimum(a, b)
     sign = np.uint64(1 << (8 * left.itemsize - 1))
     crossing = (a ^ b) >= sign
-    if crossing.any() and _NAMES[left.dtype] != "float8_e8m0fnu":
+    if crossing.any() and left.dtype.name != "float8_e8m0fnu":
         steps[crossing] = np.maximum((a[crossing] & ~sign) + (b[crossing] & ~sign), 1)
     return steps

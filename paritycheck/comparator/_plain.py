@@ -71,7 +71,7 @@ def _open(left: Path, right: Path, progress: Progress) -> list[Source]:
         if all(ranks):
             list_dumper_tensors(source, ranks[0] == ranks[1] and len(ranks[0]) > 1, progress)
         else:
-            list_tensors(source, progress)
+            list_tensors(source, source is sources[0], progress)
         if not source.entries:
             raise InputError(f"{source.path}: holds no tensors. Check that the program wrote them.")
     if not any(ranks):

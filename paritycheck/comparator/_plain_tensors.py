@@ -13,6 +13,7 @@ from paritycheck.dump._dtypes import DTYPES, same_bits
 from paritycheck.dump._entries import Entry
 
 # Small enough to stay in a core's cache between the read and the comparison.
+BLOCK_BYTES = 1 << 19
 BLOCK_ELEMENTS = 1 << 18
 
 
@@ -54,9 +55,8 @@ class Reader:
     def array(self, entry: Entry) -> np.ndarray:
         if entry.load is not None:
             return entry.load()
-        return np.fromfile(entry.file, DTYPES[entry.dtype], math.prod(entry.shape), offset=entry.offset).reshape(
-            entry.shape
-        )
+        values = np.fromfile(entry.file, DTYPES[entry.dtype], math.prod(entry.shape), offset=entry.offset)
+        return values.reshape(entry.shape)
 
     def element(self, entry: Entry, index: tuple[int, ...]) -> np.ndarray:
         if entry.load is not None:
@@ -89,14 +89,13 @@ def compare_entries(left: Entry, right: Entry, left_reader: Reader, right_reader
 def _stream(left: Entry, right: Entry, left_reader: Reader, right_reader: Reader) -> Difference | None:
     """None for equal bits and dtypes."""
     if left.dtype == right.dtype:
-        dtype = DTYPES[left.dtype]
-        block = BLOCK_ELEMENTS * dtype.itemsize
-        for start in range(0, left.size, block):
-            size = min(block, left.size - start)
+        for start in range(0, left.size, BLOCK_BYTES):
+            size = min(BLOCK_BYTES, left.size - start)
             a, b = left_reader.read(left, start, size), right_reader.read(right, start, size)
             if a == b:
                 continue
             if size == left.size:
+                dtype = DTYPES[left.dtype]
                 return measure(np.ndarray(left.shape, dtype, a), np.ndarray(left.shape, dtype, b))
             break
         else:

@@ -50,7 +50,8 @@ def _walk(path: Path) -> Iterator[str]:
         yield from (f"{parent}{os.sep}{name}" for name in files if not name.startswith("."))
 
 
-def list_tensors(source: Source, progress: Progress) -> None:
+def list_tensors(source: Source, in_order: bool, progress: Progress) -> None:
+    """safetensors keeps no order, so with `in_order` its names are sorted."""
     # A file's tensors are compared one after another, so the last file is the only one worth keeping.
     read, open_zip = lru_cache(maxsize=1)(read_pt), lru_cache(maxsize=1)(zipfile.ZipFile)
     for done, file in enumerate(source.files):
@@ -59,7 +60,7 @@ def list_tensors(source: Source, progress: Progress) -> None:
         if not os.path.isfile(file):
             raise InputError(f"{file}: not a regular file. Mend the link, or save the tensors to a file.")
         if suffix == "safetensors":
-            source.entries += _safetensors(file)
+            source.entries += _safetensors(file, in_order)
         elif suffix == "npy":
             source.entries += npy(file)
         elif suffix == "npz":
@@ -72,10 +73,10 @@ def _item(read: Callable[[str], PtFile], file: str, name: str) -> np.ndarray:
     return read(file).tensors[name]
 
 
-def _safetensors(file: str) -> list[Entry]:
+def _safetensors(file: str, in_order: bool) -> list[Entry]:
     opened = open_file(Path(file))
     entries = []
-    for name in sorted(opened.items, key=natural):
+    for name in sorted(opened.items, key=natural) if in_order else opened.items:
         item = opened.items[name]
         if item.dtype not in DTYPE_NAMES:
             raise InputError(f"{file}: {name} has the dtype {item.dtype}, which is not read. Save it viewed as uint8.")

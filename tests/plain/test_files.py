@@ -48,6 +48,7 @@ def test_parity_is_equal_bits_dtype_and_shape(tmp_path, left, right, code):
 
 
 def test_a_difference_in_a_later_block_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(_plain_tensors, "BLOCK_BYTES", 20)
     monkeypatch.setattr(_plain_tensors, "BLOCK_ELEMENTS", 5)
     size = paritycheck.compare(*pair(tmp_path, {"x": X}, {"x": nudged(X, at=11)})).sites[0].difference
     assert (size.count, size.elements, size.first_index) == (1, 12, (2, 3))
