@@ -28,6 +28,8 @@ class Relation:
     def sentence(self, sides: tuple[str, str]) -> str:
         if self.kind == "dtype alone":
             return "The values are equal; the dtype alone differs."
+        if self.kind == "value rounded" and not self.exact:
+            return "The values agree to within rounding, as two casts of one value would."
         outcome = "bits" if self.exact else "values, to within rounding"
         return (
             f"{self.kind.capitalize()}: the {sides[self.source]} value, "
@@ -57,11 +59,11 @@ def _roundings(values: np.ndarray, target: np.ndarray) -> Iterator[tuple]:
         return
     if is_float(target.dtype.name):
         yield "value rounded", f"cast to {short(target.dtype.name)}", lambda x: x
-    for dtype in _NARROW:
-        yield "value rounded", f"cast through {short(dtype)}", lambda x, d=dtype: cast(x, d)
-    for first, second in permutations(_NARROW[:2]):
-        how = f"cast through {short(first)} and then {short(second)}"
-        yield "value rounded", how, lambda x, a=first, b=second: cast(cast(x, a), b)
+        for dtype in _NARROW:
+            yield "value rounded", f"cast through {short(dtype)}", lambda x, d=dtype: cast(x, d)
+        for first, second in permutations(_NARROW[:2]):
+            how = f"cast through {short(first)} and then {short(second)}"
+            yield "value rounded", how, lambda x, a=first, b=second: cast(cast(x, a), b)
     yield "truncated", "cut to a whole number", lambda x: np.trunc(widen(x))
     yield "value rounded", "rounded to a whole number", lambda x: np.rint(widen(x))
     for name, bits in (("bf16", 16), ("TF32", 13)):
@@ -97,7 +99,13 @@ def round_numbers(value: float, size: int = _ENOUGH_TO_FIT) -> list[float]:
     """What a person may have typed for a fitted value, the shortest first."""
     if not math.isfinite(value) or not 1e-30 < abs(value) < 1e30:
         return []
-    numbers = dict.fromkeys(float(f"{value:.{digits}g}") for digits in range(1, 8 if size >= _ENOUGH_TO_FIT else 2))
+    digits = range(1, 8 if size >= _ENOUGH_TO_FIT else 2)
+    numbers = dict.fromkeys(float(f"{value:.{count}g}") for count in digits)
+    if size >= _ENOUGH_TO_FIT:
+        # Rounding in the data can put the fit's last digit off.
+        for count in (4, 5):
+            unit = 10.0 ** (math.floor(math.log10(abs(value))) - count + 1)
+            numbers |= dict.fromkeys(float(f"{value + off * unit:.{count}g}") for off in (-1, 1, -2, 2))
     return [number for number in numbers if number != 1 and abs(number / value - 1) < 0.01]
 
 
@@ -107,7 +115,7 @@ def _approximate(left: np.ndarray, right: np.ndarray) -> Relation | None:
         return None
     tolerance = max(map(epsilon, dtypes))
     if left.dtype != right.dtype and relative_distance(left, right) <= tolerance:
-        return Relation("value rounded", f"taken before its cast and cast to {short(left.dtype.name)}", exact=False)
+        return Relation("value rounded", "", exact=False)
     scale = fit_scale(left, right)
     fits = left.size >= _ENOUGH_TO_FIT and relative_distance(left, scale * widen(right)) <= 2 * tolerance
     if fits and scale != 0 and abs(scale - 1) > 4 * tolerance:

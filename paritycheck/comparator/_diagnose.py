@@ -28,7 +28,7 @@ from paritycheck.comparator._judge import Judgement
 from paritycheck.comparator._result import Finding
 from paritycheck.comparator._roots import Root, find_roots, is_affected, output_differs, spreads, unequal_inputs
 from paritycheck.comparator._rows import Pair
-from paritycheck.comparator._steps import GUIDED, MEAN, NEXT, SAMPLE, SIGMAS, STD, StepPair
+from paritycheck.comparator._steps import DRAWN, GUIDED, MEAN, NEXT, SAMPLE, SIGMAS, STD, StepPair
 from paritycheck.comparator._tally import Group
 from paritycheck.comparator._views import View
 from paritycheck.dump._schema import OUTPUT_SITE
@@ -52,7 +52,13 @@ def diagnose(
 ) -> tuple[Finding, ...]:
     unequal = [group for group in groups if not group.equal.all()]
     tainted = {pair.left for group in unequal if _output_unequal(group) for pair in group.pairs}
-    leads = [*_row_leads(case, unequal), *_step_leads(case, step_pairs, tainted, bool(judgement.missing_branches))]
+    # Once two samplers have parted ways they never meet again, so their later latents are a symptom.
+    partings = [pair.step for pair in judgement.pairs if pair.left in tainted] + [
+        s.step for s in step_pairs if s.unequal
+    ]
+    parted = math.inf if case.is_training else min(partings, default=math.inf)
+    steps = [step for step in step_pairs if step.step <= parted and (parted == math.inf or not _only_scores(step))]
+    leads = [*_row_leads(case, unequal, parted), *_step_leads(case, steps, tainted, bool(judgement.missing_branches))]
     if judgement.missing_branches:
         leads.append(
             _Lead(replace(_cfg.explain_missing(case, judgement.missing_branches), reaches_output=True), _BEFORE_THE_DIT)
@@ -62,8 +68,7 @@ def diagnose(
             _Lead(replace(_input_value.explain_ambiguous(case, ambiguous), reaches_output=True), _BEFORE_THE_DIT)
         )
     lone = [row for row, match in judgement.unpaired if not match.candidates], judgement.unpaired_right
-    # Two samplers that have parted ways never meet again, so their later rows are a symptom.
-    if case.is_training or not tainted:
+    if parted == math.inf:
         leads += [
             _Lead(_input_value.explain_unpaired(case, side, rows), math.inf) for side, rows in enumerate(lone) if rows
         ]
@@ -76,15 +81,19 @@ def _output_unequal(group: Group) -> bool:
     )
 
 
-def _row_leads(case: Case, groups: Sequence[Group]) -> Iterator[_Lead]:
+def _only_scores(step: StepPair) -> bool:
+    """A trainer's step, which inherits its next latent from a sampler."""
+    return NEXT in step.unequal and not step.left.event.record.drew and step.left.site(DRAWN) is None
+
+
+def _row_leads(case: Case, groups: Sequence[Group], parted: float) -> Iterator[_Lead]:
     by_first_site: dict[str, list[_Lead]] = {}
-    parted: dict[tuple, int] = {}
+
     leads: list[_Lead] = []
     for number, group in enumerate(sorted(groups, key=lambda group: min(pair.step for pair in group.pairs))):
         first_site = group.plan.sites[int(np.argmin(group.equal))]
         pair = _representative(group)
-        if not case.is_training and not group.equal[0] and parted.get(_trajectory(pair), math.inf) < pair.step:
-            # This run's latent differs because its own earlier step did.
+        if not group.equal[0] and pair.step > parted:
             own = []
         elif number < MAX_EXAMINED or first_site not in by_first_site:
             own = sorted(_examine(case, View(group, pair)), key=_importance)
@@ -92,16 +101,10 @@ def _row_leads(case: Case, groups: Sequence[Group]) -> Iterator[_Lead]:
             leads += own
         else:
             own = by_first_site[first_site]
-        for member in group.pairs if _output_unequal(group) else ():
-            parted[_trajectory(member)] = min(parted.get(_trajectory(member), member.step), member.step)
         if blamed := (own or leads)[:1]:
             symptoms = max(int((~group.equal).sum()) - len(own), 0) * len(group.pairs)
             blamed[0].finding = replace(blamed[0].finding, downstream=blamed[0].finding.downstream + symptoms)
     yield from leads
-
-
-def _trajectory(pair: Pair) -> tuple:
-    return pair.right.event.folder, pair.right.record.request
 
 
 def _representative(group: Group) -> Pair:
@@ -120,6 +123,8 @@ def _examine(case: Case, view: View) -> list[_Lead]:
         finding = (
             _input_cast.explain(case, view, index)
             or _padding.explain(case, view, index)
+            or _input_value.explain_borrowed(case, view, index)
+            or _schedule.explain_timestep(case, view, index)
             or _input_value.explain(case, view, index)
         )
         if not (model and finding.cause == "input-cast" and (ours.dtype, theirs.dtype) == dtypes):
@@ -160,19 +165,13 @@ def _explain_root(case: Case, view: View, root: Root) -> Finding:
     if (finding := _compute_dtype.explain(case, view, root)) is not None:
         return finding
     values = load_both(root.tensors)
-    tf32 = any(
-        value is True
-        for row in (view.pair.left, view.pair.right)
-        for name, value in row.event.layout.flags.items()
-        if "tf32" in name
+    # TF32 has the mantissa of fp16.
+    rows = view.pair.left, view.pair.right
+    flags = [row.event.layout.flags for row in rows]
+    reduced = any(
+        one.get("tf32_matmul") or one.get("tf32_conv") or one.get("fp32_matmul", "ieee") != "ieee" for one in flags
     )
-    on_gpu = (
-        "cuda" in view.pair.left.event.folder.process.device.lower()
-        or "nvidia" in view.pair.left.event.folder.process.device.lower()
-    )
-    if values is not None and not within_rounding(
-        *values, compute_dtype(view.pair.left), "float16" if tf32 and on_gpu else None
-    ):
+    if values is not None and not within_rounding(*values, compute_dtype(rows[0]), "float16" if reduced else None):
         return _randomness.explain(case, view, root) or _kernel.explain_large(case, view, root, values)
     if values is None and (finding := _randomness.explain(case, view, root)) is not None:
         return finding

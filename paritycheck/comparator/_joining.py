@@ -34,7 +34,8 @@ def join(grid: Sequence[Sequence[Stored]], reference: Stored, segments: Collecti
     if len(grid) == 1 or len(grid[0]) == 1:
         return _along([part for parts in grid for part in parts], dims[0] if dims else None, reference, segments)
     # Tensor parallelism cuts features, which come after the tokens that sequence parallelism cuts.
-    by_features = [dims[-1] if dims and len({part.digest for part in parts}) > 1 else None for parts in grid]
+    features = dims[-1] if len(dims) > 1 or dims == [len(first.shape) - 1] else None
+    by_features = [features if len({part.digest for part in parts}) > 1 else None for parts in grid]
     inner = [_along(parts, dim, reference, ()) for parts, dim in zip(grid, by_features, strict=True)]
     tensors = [one.tensor for one in inner if one is not None]
     outer = join([[tensor] for tensor in tensors], reference, segments) if len(tensors) == len(inner) else None
@@ -54,23 +55,31 @@ def _along(parts: Sequence[Stored], dim: int | None, reference: Stored, segments
     sizes = [part.shape[dim] for part in parts]
     want = reference.shape[dim]
     alike = len({(part.dtype, part.shape[:dim], part.shape[dim + 1 :]) for part in parts}) == 1
-    if not alike or sizes[0] > want or sum(sizes) < want:
+    if not alike or max(sizes) >= want or sum(sizes) < want:
         return Joined(parts[0])
     if (values := _load(parts)) is None:
         return None
-    builders = _arrangements(sizes, dim, want, segments)
-    expected = reference.load() if len(builders) > 1 else None
-    if expected is not None and builders[0](values).shape == expected.shape:
-        builders.sort(key=lambda build: relative_distance(build(values), expected))
-    tensor = _remember(parts, values, builders[0])
-    return Joined(tensor, suspects=() if tensor.equals(reference) else _suspects(values, builders[0], reference))
+    ways = _arrangements(sizes, dim, want, segments)
+    expected = reference.load() if len(ways) > 1 else None
+    if expected is not None and ways[0][0](values).shape == expected.shape:
+        ways.sort(key=lambda way: relative_distance(way[0](values), expected))
+    build, repeated = ways[0]
+    copies = {value[(slice(None),) * dim + (repeated,)].tobytes() for value in values}
+    tensor = _remember(parts, values, build)
+    return Joined(tensor, len(copies) > 1, () if tensor.equals(reference) else _suspects(values, build, reference))
 
 
-def _arrangements(sizes: list[int], dim: int, want: int, segments: Collection[int]) -> list[Builder]:
-    """The ways in which engines lay out shards: end to end, padded, or beside another stream's tokens."""
+def _arrangements(sizes: list[int], dim: int, want: int, segments: Collection[int]) -> list[tuple[Builder, slice]]:
+    """The ways in which engines lay out shards: end to end, padded, or beside another stream's tokens.
+
+    Each comes with the part that every rank holds a copy of.
+    """
 
     def cut(array: np.ndarray, start: int | None, stop: int | None) -> np.ndarray:
         return array[(slice(None),) * dim + (slice(start, stop),)]
+
+    def end_to_end(arrays: list[np.ndarray]) -> np.ndarray:
+        return cut(np.concatenate(arrays, dim), None, want)
 
     def two_streams(split: int, keep: int) -> Builder:
         def build(arrays: list[np.ndarray]) -> np.ndarray:
@@ -79,13 +88,17 @@ def _arrangements(sizes: list[int], dim: int, want: int, segments: Collection[in
 
         return build
 
-    count, excess = len(sizes), sum(sizes) - want
-    builders: list[Builder] = [lambda arrays: cut(np.concatenate(arrays, dim), None, want)]
-    if excess and excess % (count - 1) == 0 and (shared := excess // (count - 1)) < min(sizes):
-        builders.insert(int(excess < count), two_streams(shared, shared))
-        builders.append(lambda arrays: np.concatenate([*(cut(a, None, -shared) for a in arrays[:-1]), arrays[-1]], dim))
+    def shared_tail(arrays: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate([*(cut(a, None, -shared) for a in arrays[:-1]), arrays[-1]], dim)
+
+    count, excess, nothing = len(sizes), sum(sizes) - want, slice(0)
+    shared, rest = divmod(excess, count - 1)
+    ways: list[tuple[Builder, slice]] = [(end_to_end, nothing)]
+    if excess and not rest and shared < min(sizes):
+        ways.insert(int(excess < count), (two_streams(shared, shared), slice(shared)))
+        ways.append((shared_tail, slice(-shared, None)))
     splits = [split for split in sorted(segments) if 0 < split < min(sizes) and split * count >= excess]
-    return builders + [two_streams(split, split * count - excess) for split in splits]
+    return ways + [(two_streams(split, split * count - excess), nothing) for split in splits]
 
 
 def _suspects(values: list[np.ndarray], build: Builder, reference: Stored) -> tuple[int, ...]:

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paritycheck.comparator._casts import overlap, relative_distance
+from paritycheck.comparator._casts import overlap, relate, relative_distance
 from paritycheck.comparator._rows import Row, is_timestep
 from paritycheck.dump._dtypes import cast, same_bits, widen
 from paritycheck.dump._reader import Stored
 
 # After one scale is fitted, a latent this close differs by rounding alone, down to bf16.
 ROUNDING = 2.0**-8
-# A latent this close is the same latent after fp8 or added noise, provided that no other comes near.
+# A latent this close is the same latent after fp8 or added noise. Where several are, the cond decides.
 NEAR = 0.2
 # How many times further the runner-up must be.
 MARGIN = 3.0
 # The nearest-neighbour search is linear in the rollout. Once it has failed this often, the dumps are unrelated.
 MAX_FAILED_SEARCHES = 2000
+_NEIGHBOURS = 16
 
 # Rows with identical inputs, in time order.
 Class = list[Row]
@@ -86,19 +87,22 @@ class Index:
                 # Several latents may round to this one; the cond then decides, or the row is ambiguous.
                 close = np.flatnonzero(distances <= distances.min() * 1.05 + 1e-7)
                 return [members for i in close for members in self._by_latent[bucket[i]]]
-        return self._search(size, direction)
+        return self._search(row, size, direction)
 
-    def _search(self, size: int, direction: np.ndarray) -> list[Class]:
+    def _search(self, row: Row, size: int, direction: np.ndarray) -> list[Class]:
         if self._failed_searches >= MAX_FAILED_SEARCHES:
             return []
         if size not in self._directions:
             latents = [latent for latent in self._by_latent if self._size(latent) == size]
             self._directions[size] = latents, self._stack(latents) if latents else np.empty((0, len(direction)))
         latents, directions = self._directions[size]
-        nearest = np.argsort(directions @ -direction)[:2]
-        distances = _distances(directions[nearest], direction).tolist()
-        if distances and distances[0] <= NEAR and all(other > MARGIN * distances[0] for other in distances[1:]):
-            return self._by_latent[latents[nearest[0]]]
+        nearest = np.argsort(directions @ -direction)[:_NEIGHBOURS]
+        distances = _distances(directions[nearest], direction)
+        near = [latents[i] for i in nearest[distances <= min(NEAR, MARGIN * distances.min(initial=NEAR))]]
+        if near:
+            relations = {latent: relate(row.sketch, self._by_latent[latent][0][0].sketch) for latent in near}
+            casts = [latent for latent, relation in relations.items() if relation is not None and relation.exact]
+            return [members for latent in casts or near for members in self._by_latent[latent]]
         self._failed_searches += 1
         return []
 

@@ -47,6 +47,13 @@ class StepPair:
                 root = np.sqrt(np.float32(sigmas[0] - sigmas[1]))
             readings = [(left, right), (left * root, right)]
             return min(readings, key=lambda both: relative_distance(*both))
+        if (
+            site == NEXT
+            and self.right.site(DRAWN) is None
+            and not (self.left.event.record.drew or same_bits(left, right))
+        ):
+            # A tapped sampler rounds its next latent after the step has returned, to the dtype that its DiT takes.
+            return left, cast(cast(right, self.pairs[0].right.latent.dtype), right.dtype.name)
         return left, right
 
     @property
@@ -147,10 +154,7 @@ def _judge(pair: StepPair, site: str) -> tuple[tuple[Stored, Stored], bool] | No
         ours = replace(ours, shape=theirs.shape)
     if ours.equals(theirs):
         return (ours, theirs), True
-    if site == STD and (values := pair.values(site)) is not None:
+    # These two have more than one right reading.
+    if site in (STD, NEXT) and (values := pair.values(site)) is not None:
         return (ours, theirs), same_bits(*values)
-    if site == NEXT and pair.right.site(DRAWN) is None and (values := pair.values(site)) is not None:
-        # A tapped sampler rounds its next latent after the step has returned, to the dtype that its DiT takes.
-        stored = cast(cast(values[1], pair.pairs[0].right.latent.dtype), values[1].dtype.name)
-        return (ours, theirs), same_bits(values[0], stored)
     return (ours, theirs), False

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 from msgspec.structs import replace
 
-from paritycheck.comparator._joining import concatenate, join
+from paritycheck.comparator._joining import join
 from paritycheck.comparator._matching import JUDGED_ROLES, Rename, family_renames, site_name
 from paritycheck.comparator._ranks import Sharded, borrow, flat_table
 from paritycheck.comparator._rows import Pair, Row
@@ -110,4 +111,13 @@ def _join_alone(grid: list[list[Stored]], other: Stored) -> Stored | None:
     by_tokens = len(grid) > 1
     dims = range(1, len(first.shape) - 1) if by_tokens else range(len(first.shape) - 1, 0, -1)
     usual = min(1, len(first.shape) - 2) if by_tokens else len(first.shape) - 1
-    return concatenate(parts, next((dim for dim in dims if first.shape[dim] < other.shape[dim]), usual))
+    dim = next((dim for dim in dims if first.shape[dim] < other.shape[dim]), usual)
+    values = [value for part in parts if (value := part.load()) is not None]
+    if len(values) < len(parts):
+        return None
+    # Leading tokens that every rank has are another stream, which was not cut.
+    tokens = zip(*(np.moveaxis(value, dim, 0) for value in values), strict=False)
+    shared = sum(1 for _ in takewhile(lambda same: len({token.tobytes() for token in same}) == 1, tokens)) * by_tokens
+    length = sum(part.shape[dim] for part in parts) - shared * (len(parts) - 1)
+    joined = join(grid, Stored(first.dtype, (*first.shape[:dim], length, *first.shape[dim + 1 :]), 0, first.folder))
+    return joined and joined.tensor

@@ -26,7 +26,7 @@ def explain_missing(case: Case, missing: Sequence[tuple[Pair, Row]]) -> Finding:
     ours, theirs = pair.right.input_digests(), absent.input_digests()
     differing = [site for site in theirs if ours.get(site) != theirs[site]]
     site = next((site for site in differing if site == "input.encoder_hidden_states"), (differing or list(theirs))[0])
-    branch = absent.record.branch or "other"
+    branch = absent.record.branch or "second"
     return Finding(
         cause="cfg",
         site=site,
@@ -63,7 +63,9 @@ def explain(case: Case, step: StepPair, outputs_equal: bool) -> Finding | None:
         next(_formulas(side[positive], side[1 - positive], g, values), None)
         for side, g, values in zip(branches, scales, guided, strict=True)
     ]
-    if found[0] and found[1] and found[0] != found[1]:
+    # Where the DiTs' own dtypes differ, that of the arithmetic follows from it.
+    compared = 3 if branches[0][0].dtype == branches[1][0].dtype else 2
+    if found[0] and found[1] and found[0][:compared] != found[1][:compared]:
         (ours, g, dtype), (theirs, h, other) = found[0], found[1]
         what = "guidance scale" if g != h else "CFG formula" if ours != theirs else "dtype of the CFG arithmetic"
         summary = (

@@ -12,6 +12,15 @@ from paritycheck.comparator._views import View
 _MIXED_UP = "Keep each sample's latents, timestep and cond together when rows are shuffled, split or gathered."
 
 
+def explain_borrowed(case: Case, view: View, index: int) -> Finding | None:
+    site, (ours, _) = view.plan.sites[index], view.plan.tensors(view.pair, index)
+    if (site, ours.digest) not in case.right_inputs:
+        return None
+    whose = "step: the step index is off" if is_timestep(site) else "row: rows are mixed up"
+    summary = f"The {case.sides[0]} value is, bit for bit, that of another {case.sides[1]} {whose}."
+    return Finding(cause="input-value", site=site, confidence="confirmed", summary=summary, fix=_MIXED_UP)
+
+
 def explain(case: Case, view: View, index: int) -> Finding:
     site, (ours, theirs) = view.plan.sites[index], view.plan.tensors(view.pair, index)
     values = view.plan.values(view.pair, index)
@@ -23,13 +32,8 @@ def explain(case: Case, view: View, index: int) -> Finding:
         summary = (
             f"{case.show(*values)}. No cast explains it; the relative distance is {relative_distance(*values):.2g}."
         )
-    borrowed = (site, ours.digest) in case.right_inputs
-    if borrowed:
-        summary = f"The {case.sides[0]} value is, bit for bit, that of another {case.sides[1]} row: rows are mixed up."
-    if borrowed or is_timestep(site):
-        fix = (
-            _MIXED_UP if borrowed else f"Pass the timestep that the {case.sides[1]} used, and do not compute it again."
-        )
+    if is_timestep(site):
+        fix = f"Pass the timestep that the {case.sides[1]} used, and do not compute it again."
     elif case.is_training:
         fix = (
             "Replay the tensor that the rollout returned; if the trainer makes its own, "

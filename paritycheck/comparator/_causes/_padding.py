@@ -4,7 +4,7 @@ import numpy as np
 
 from paritycheck.comparator._casts import overlap, relative_distance
 from paritycheck.comparator._causes._case import Case, load_both, rounding_level
-from paritycheck.comparator._result import Finding
+from paritycheck.comparator._result import Confidence, Finding
 from paritycheck.comparator._views import View
 from paritycheck.dump._dtypes import widen
 
@@ -32,8 +32,8 @@ def explain(case: Case, view: View, index: int) -> Finding | None:
         summary = _other_filling(case, *values)
     if summary is None:
         return None
-    confidence = "confirmed" if confirmed else "likely"
-    return Finding(cause="padding", site=site, confidence=confidence, summary=summary, fix=_FIX.format(case.sides[1]))  # type: ignore[arg-type]
+    confidence: Confidence = "confirmed" if confirmed else "likely"
+    return Finding(cause="padding", site=site, confidence=confidence, summary=summary, fix=_FIX.format(case.sides[1]))
 
 
 def _close(left: np.ndarray, right: np.ndarray) -> bool:

@@ -71,7 +71,9 @@ def rounding_orders(unit: Unit, outputs: tuple[np.ndarray, np.ndarray]) -> tuple
         scaled = single * (1 / np.sqrt(variance + np.float32(eps)))
         ways = {
             "rounds once, after the weight": cast(scaled * cast(weight, "float32"), dtype),
-            "rounds before the weight too": cast(cast(cast(scaled, dtype), "float32") * cast(weight, "float32"), dtype),
+            "rounds before the weight too": cast(
+                cast(cast(scaled, x.dtype.name), "float32") * cast(weight, "float32"), dtype
+            ),
         }
     left, right = (next((way for way, result in ways.items() if same_bits(result, output)), None) for output in outputs)
     return (left, right) if left and right else None

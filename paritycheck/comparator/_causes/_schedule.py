@@ -6,14 +6,16 @@ import numpy as np
 
 from paritycheck.comparator._casts import relate, relative_distance
 from paritycheck.comparator._causes._case import Case, held_in_half, rounding_level, size_of
-from paritycheck.comparator._result import Finding
+from paritycheck.comparator._result import Confidence, Finding
+from paritycheck.comparator._rows import is_timestep, timestep_of
 from paritycheck.comparator._steps import GUIDED, MEAN, SAMPLE, SIGMAS, STD, StepPair, values_of
+from paritycheck.comparator._views import View
 from paritycheck.dump._dtypes import short, widen
 
 
 def _finding(site: str, summary: str, fix: str, confirmed: bool, evidence: tuple[str, ...] = ()) -> Finding:
-    confidence = "confirmed" if confirmed else "likely"
-    return Finding(cause="schedule", site=site, confidence=confidence, summary=summary, fix=fix, evidence=evidence)  # type: ignore[arg-type]
+    confidence: Confidence = "confirmed" if confirmed else "likely"
+    return Finding(cause="schedule", site=site, confidence=confidence, summary=summary, fix=fix, evidence=evidence)
 
 
 def explain_sigmas(case: Case, step: StepPair) -> Finding:
@@ -34,6 +36,27 @@ def explain_sigmas(case: Case, step: StepPair) -> Finding:
     return _finding(
         SIGMAS, summary, "Use the sigmas that the rollout returned, in fp32, at the rollout's step index.", True
     )
+
+
+def explain_timestep(case: Case, view: View, index: int) -> Finding | None:
+    """A timestep that the rollout's schedule would give under another shift, and a round one."""
+    site, values = view.plan.sites[index], view.plan.values(view.pair, index)
+    if not is_timestep(site) or values is None or not (values[0].size and values[1].size):
+        return None
+    rows = {row.input_digests().get(site): row for row in case.rows[1]}.values()
+    table = np.array(sorted({timestep_of(row) or 0.0 for row in rows}, reverse=True))
+    ours, theirs = (float(widen(one).max()) for one in values)
+    ours, theirs = (one / (1000 if max(ours, theirs) > 1 else 1) for one in (ours, theirs))
+    shift = fit_shift(table / (1000 if table[0] > 1 else 1))
+    if shift is None or not (0 < ours < 1 and 0 < theirs < 1):
+        return None
+    other = shift * (ours / (1 - ours)) / (theirs / (1 - theirs))
+    if abs(other / shift - 1) < 0.03 or abs(other - round(other * 4) / 4) > 0.005 * other:
+        return None
+    summary = (
+        f"{case.show(*values)}. That fits another shift of the schedule: {case.both(f'{other:.3g}', f'{shift:.3g}')}."
+    )
+    return _finding(site, summary, "Use the timesteps and sigmas that the rollout returned.", False)
 
 
 def fit_shift(table: np.ndarray) -> float | None:
@@ -69,19 +92,15 @@ def explain_std(case: Case, step: StepPair) -> Finding:
     level = theirs.get("noise_level")
     if isinstance(level, float) and step.sigmas is not None:
         sigma, following = widen(step.sigmas).tolist()
-        by_type = {"cps": following * math.sin(level * math.pi / 2)}
+        by_type = {"CPS": following * math.sin(level * math.pi / 2)}
         if 0 < sigma < 1 and following < sigma:
-            by_type["sde"] = level * math.sqrt(sigma / (1 - sigma) * (sigma - following))
+            by_type["SDE"] = level * math.sqrt(sigma / (1 - sigma) * (sigma - following))
         for kind, std in by_type.items():
-            if kind != theirs.get("sde_type") and any(
-                math.isclose(one, std, rel_tol=1e-5) for one in (raw[0], values[0][0])
-            ):
-                summary += (
-                    f" The {case.sides[0]} std is that of a {kind.upper()} step, "
-                    f"and the {case.sides[1]} took {str(theirs.get('sde_type')).upper()}."
-                )
+            ours_fits = any(math.isclose(one, std, rel_tol=1e-5) for one in (raw[0], values[0][0]))
+            if ours_fits and not math.isclose(values[1][0], std, rel_tol=1e-5):
+                summary += f" Only the {case.sides[0]} std is that of a {kind} step: the step type differs."
                 return _finding(STD, summary, fix, False)
-        if theirs.get("sde_type") == "sde" and values[1][0] and relative_distance(*values) > 1e-4:
+        if theirs.get("sde_type", "sde") == "sde" and values[1][0] and relative_distance(*values) > 1e-4:
             summary += f" That fits a noise level of {level * values[0][0] / values[1][0]:.3g} against {level:g}."
     return _finding(STD, summary, fix, False)
 

@@ -30,8 +30,9 @@ def same_source(a: Weight, b: Weight) -> bool:
 def differing(unit: Unit, names: Iterable[str]) -> list[str]:
     shared = [name for name in names if name in unit.left.weights and name in unit.right.weights]
     comparable = [n for n in shared if unit.left.weights[n].facts.shape == unit.right.weights[n].facts.shape]
+    comparable = [n for n in comparable if not unit.left.weights[n].tensor.equals(unit.right.weights[n].tensor)]
     used = {name: (used_as(unit.left, name), used_as(unit.right, name)) for name in comparable}
-    return [name for name, (a, b) in used.items() if a != b and a[1] is not None and b[1] is not None]
+    return [name for name, (a, b) in used.items() if a != b and None not in (a[1], b[1])]
 
 
 def explain(case: Case, view: View, unit: Unit, names: Iterable[str] | None = None) -> Finding | None:

@@ -1,0 +1,137 @@
+"""Every planted fault gets its cause and site, and nothing else is reported."""
+
+import pytest
+
+BLOCK, LATER = "transformer_blocks.0", "transformer_blocks.1"
+COND, TIMESTEP, LATENT = "input.encoder_hidden_states", "input.timestep", "input.hidden_states"
+
+# scenario: cause, site, confidence, and words that the finding must have
+FAULTS = {
+    "timestep_whole": ("input-cast", TIMESTEP, "confirmed", "cut to a whole number"),
+    "timestep_in_other_units": ("input-cast", TIMESTEP, "confirmed", "times 0.001"),
+    "timestep_through_half_sigma": ("input-cast", TIMESTEP, "confirmed", "held in fp16"),
+    "timestep_cast_in_rollout": ("input-cast", TIMESTEP, "confirmed", "the train value, cast to fp16"),
+    "timestep_of_the_next_step": ("input-value", TIMESTEP, "confirmed", "step index is off"),
+    "timestep_of_another_shift": ("schedule", TIMESTEP, "likely", "train 2, rollout 3"),
+    "cond_two_casts": ("input-cast", COND, "confirmed", "cast through fp16"),
+    "cond_cast_in_rollout": ("input-cast", COND, "confirmed", "the train value, cast through fp16"),
+    "cond_chopped": ("input-cast", COND, "confirmed", "without rounding"),
+    "cond_noisy": ("input-value", COND, "confirmed", "No cast explains it"),
+    "conds_mixed_up": ("input-value", COND, "confirmed", "rows are mixed up"),
+    "cond_padded": ("padding", COND, "confirmed", "train tensor goes on with zeros on the right"),
+    "cond_padded_in_rollout": ("padding", COND, "confirmed", "rollout tensor goes on with zeros"),
+    "latents_scaled": ("input-cast", LATENT, "confirmed", "times 1.5305"),
+    "latents_fp8": ("input-cast", LATENT, "confirmed", "float8_e4m3fn"),
+    "one_stranger": ("input-value", LATENT, "likely", "2 train rows have no rollout row"),
+    "other_dtype": ("compute-dtype", "model", "confirmed", "train fp16, rollout bf16"),
+    "linear_in_fp32": ("compute-dtype", f"{BLOCK}.ff.net.2", "confirmed", "train bf16, rollout fp32"),
+    "weight_rounded": ("weight-cast", f"{LATER}.attn.norm_q", "confirmed", "cast to fp16"),
+    "weight_rounded_digests_only": ("weight-cast", f"{LATER}.attn.norm_q", "confirmed", "cast to fp16"),
+    "weight_fp8": ("weight-cast", f"{BLOCK}.ff.net.2", "confirmed", "float8_e4m3fn"),
+    "weight_other": ("weight-value", f"{LATER}.ff.net.2", "confirmed", "Its bias differs"),
+    "no_sync": ("weight-value", f"{BLOCK}.attn.to_q", "confirmed", "stale"),
+    "adapter_permuted": ("weight-value", f"{BLOCK}.attn.to_k", "confirmed", "permuted"),
+    "adapter_partly_bound": ("lora-missing", f"{LATER}.attn.to_k", "confirmed", "5 of those 6 layers"),
+    "adapter_alpha": ("lora-scale", f"{LATER}.attn.to_v", "confirmed", "train 2, rollout 0.5"),
+    "adapter_scale_folded": ("lora-scale", f"{BLOCK}.attn.to_q", "likely", "0.3333 times"),
+    "adapter_merged": ("lora-merge", f"{BLOCK}.attn.to_q", "confirmed", "of the update's norm"),
+    "adapter_merged_and_unloaded": ("lora-merge", f"{BLOCK}.attn.to_q", None, "of the update's norm"),
+    "dropout": ("randomness", f"{BLOCK}.ff.net.1", "confirmed", "p = 0.1"),
+    "adapter_dropout": ("randomness", f"{BLOCK}.attn.to_v", "confirmed", "p = 0.1"),
+    "other_eps": ("kernel", f"{LATER}.attn.norm_q", "confirmed", "eps"),
+    "norm_rounds_twice": ("kernel", f"{LATER}.attn.norm_k", None, "The rollout is nearer an fp64 replay"),
+    "linear_in_halves": ("kernel", f"{BLOCK}.ff.net.2", "likely", "The rollout is nearer an fp64 replay"),
+    "kernel_with_ops": ("kernel", f"{LATER}.attn.norm_k", None, "First operator that differs"),
+    "output_bent": ("unknown", f"{LATER}.ff.net.0.proj", "likely", "more than rounding"),
+    "work_between_children": ("unknown", BLOCK, "likely", f"computes for {BLOCK}.norm2"),
+    "guidance": ("cfg", "step.model_output", "confirmed", "g = 3.5"),
+    "guidance_in_rollout": ("cfg", "step.model_output", "confirmed", "g = 7"),
+    "cfg_formula": ("cfg", "step.model_output", "confirmed", "train g*pos + (1 - g)*neg"),
+    "cfg_in_fp32": ("cfg", "step.model_output", "confirmed", "dtype of the CFG arithmetic"),
+    "branches_swapped": ("cfg", "step.model_output", "confirmed", "branches swapped"),
+    "no_negative_branch": ("cfg", COND, "confirmed", "CFG branch that the trainer did not"),
+    "shift": ("schedule", "step.sigmas", "confirmed", "shift is train 2, rollout 3"),
+    "sigmas_rounded": ("schedule", "step.sigmas", "confirmed", "cast through bf16"),
+    "noise_level": ("schedule", "step.std", "confirmed", "train 0.8, rollout 0.7"),
+    "step_type": ("schedule", "step.std", "likely", "CPS"),
+    "mean_reordered": ("schedule", "step.mean", "likely", "order of operations"),
+    "mean_in_half": ("schedule", "step.mean", "confirmed", "cast through bf16"),
+    "next_latent_rounded": ("latent-rounding", "step.prev_sample", "confirmed", "float8_e4m3fn"),
+}
+
+STACKED = {
+    "stacked_cast_scale_cfg": [
+        ("input-cast", TIMESTEP),
+        ("lora-scale", f"{LATER}.attn.to_v"),
+        ("cfg", "step.model_output"),
+    ],
+    "stacked_harmless_kernel_shift": [
+        ("kernel", f"{LATER}.attn.norm_k"),
+        ("schedule", "step.sigmas"),
+        ("input-cast", "input.pooled_projections"),
+    ],
+    "stacked_padding_dropout_weight": [
+        ("padding", COND),
+        ("randomness", f"{BLOCK}.ff.net.1"),
+        ("weight-value", f"{LATER}.ff.net.2"),
+    ],
+    "fault_behind_rounding": [("unknown", f"{LATER}.ff.net.0.proj"), ("kernel", f"{BLOCK}.ff.net.2")],
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named(judged, name):
+    cause, site, confidence, words = FAULTS[name]
+    result = judged(name)
+    assert result.verdict == "mismatch"
+    assert [(finding.cause, finding.site) for finding in result.findings] == [(cause, site)]
+    (finding,) = result.findings
+    assert confidence in (None, finding.confidence)
+    assert words in " ".join([finding.summary, *finding.evidence])
+    assert finding.fix
+
+
+@pytest.mark.parametrize("name", STACKED)
+def test_stacked_faults_are_all_named(judged, name):
+    assert [(finding.cause, finding.site) for finding in judged(name).findings] == STACKED[name]
+
+
+def test_a_larger_batch_is_parity_or_batch_shape(judged):
+    # Which kernels depend on the batch varies with the CPU.
+    result = judged("larger_batches")
+    assert (result.rows.paired, result.rows.unpaired_train) == (16, 0)
+    assert {finding.cause for finding in result.findings} == (
+        {"batch-shape"} if result.verdict == "mismatch" else set()
+    )
+    assert all(f.settings == {"train.cfg": "split", "train.micro_batch": "1"} for f in result.findings)
+
+
+def test_a_cast_that_autocast_makes_anyway_is_harmless_and_still_a_mismatch(judged):
+    result = judged("pooled_harmless")
+    (finding,) = result.findings
+    assert (result.verdict, finding.reaches_output, finding.downstream) == ("mismatch", False, 0)
+    assert finding.settings == {"policy.cond": "none"}
+
+
+def test_symptoms_are_counted_and_one_cause_in_every_block_is_one_finding(judged):
+    result = judged("cond_chopped")
+    unequal = result.tensors.compared - result.tensors.bit_exact
+    steps = sum(site.compared - site.bit_exact for site in result.sites if site.site.startswith("step."))
+    assert result.findings[0].downstream == unequal - steps - result.rows.paired
+    assert len(judged("adapter_scale_folded").findings[0].sites) == 6
+
+
+def test_without_values_the_command_that_captures_them_is_given(judged):
+    (finding,) = judged("kernel_digests_only").findings
+    assert (finding.cause, finding.confidence) == ("kernel", "likely")
+    assert "--values all" in finding.capture
+
+
+def test_the_gap_is_split_into_its_parts(judged):
+    clean, faulty = judged("clean").log_prob, judged("weight_other").log_prob
+    assert clean.model_error == clean.model_output_max_abs_diff == 0 < faulty.model_error
+    assert clean.latent_rounding == pytest.approx(clean.log_prob_mean_abs_diff, abs=1e-6)
+    assert faulty.latent_rounding == pytest.approx(clean.latent_rounding)
+    assert max(clean.formula_rounding, faulty.formula_rounding) < 1e-6
+    assert [(step.step, step.samples) for step in clean.steps] == [(0, 4), (2, 4)]
+    assert judged("fp32").log_prob.clipfrac == 0
