@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     import torch
 
 
-def _folder(out: Path | None) -> Path:
+def _folder(out: Path | None, shared: bool) -> Path:
     """The ranks of one job share a folder. One that a finished process wrote is an old dump."""
     if out is None:
         return prepare(None)
-    for folder in out.glob(f"process-{socket.gethostname()}-*-*"):
-        pid = folder.name.split("-")[-2]
-        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
+    for folder in out.glob("process-*-*-*"):
+        host, pid, _ = folder.name.removeprefix("process-").rsplit("-", 2)
+        if not shared or (host == socket.gethostname() and pid.isdecimal() and not psutil.pid_exists(int(pid))):
             raise InputError(f"{out}: holds an earlier run, and a dump is never written over. Give a new folder.")
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def attach(
 
     import torch
 
-    from paritycheck.hooks import _compile, _discovery, _install, _instances, _state, _taps
+    from paritycheck.hooks import _compile, _discovery, _install, _instances, _process, _state, _taps
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"attach needs a torch.nn.Module, not a {type(model).__name__}. Give it the DiT itself.")
@@ -63,7 +63,8 @@ def attach(
     capture = _state.capture()
     if capture is None:
         # The side is this model's own: another may be attached as the other side.
-        capture = replace(asked, out=str(_folder(None if out is None else Path(out))), side=None)
+        folder = _folder(None if out is None else Path(out), shared=_process.place_in_job()[1] > 1)
+        capture = replace(asked, out=str(folder), side=None)
         _install.start(capture, discover=False)
     else:
         _taps.install(asked.taps)

@@ -63,7 +63,7 @@ class Call:
         self._arguments = named_scalars(arguments)
         self._flags = _process.flags(self._device)
         side = _engine.side_of(tree.root.module)
-        self._fields = _engine.circumstances(is_engine=side is not None) | {
+        self._fields: dict[str, Any] = _engine.circumstances(is_engine=side is not None) | {
             "side": instance.side or state.capture.side or side,
             "instance": instance.number,
             "held": bool(instance.optimizers),
@@ -77,10 +77,10 @@ class Call:
         # Modules that have returned, and whose forward hooks are still to run.
         self.hooked: dict[Node, tuple[str, dict[str, Any]]] = {}
         self.tracing_ops = False
-        # Writes through `.data` leave no trace, so weights are also read again wherever one is likely.
+        # On a GPU a write through `.data` leaves no trace, so weights are also read again wherever one is likely.
         self._weights_key = (
             (state, tree, state.optimizer_steps, torch.is_grad_enabled(), compiled, versions(tree)),
-            (self._fields.get("request"), self._fields["adapters"]),
+            (self._fields.get("request"), self._fields["adapters"], [node.lora_layer.merged for node in tree.adapted]),
         )
         known = instance.weights is not None and instance.weights[1] == self._weights_key
         self._weights_id = instance.weights[0] if known and instance.weights else None
@@ -110,8 +110,8 @@ class Call:
 
     def _add_arguments(self, path: str, suffix: str, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
-            for site, tensor in named_tensors(name, value):
-                self.sheet.add(f"{path}{suffix}({site})", "argument", path, tensor, self._keep)
+            for site, tensor in ((name, value),) if type(value) is Tensor else named_tensors(name, value):
+                self.sheet.add_argument(f"{path}{suffix}({site})", path, tensor, self._keep)
 
     @guarded
     def returned(self, node: Node) -> None:
@@ -163,12 +163,14 @@ class Call:
             note("The DiT ran under torch.compile: its inputs and output were recorded, and no module inside it.")
         elif any(node.compiled and node.children for node in self._counts):
             note("Some modules ran under torch.compile: their inputs and outputs were recorded, and nothing inside.")
+        modules, modules_key = self.tree.describe()
         self.sheet.write(
             self.tree.root.cls,
             self._arguments,
             self._flags,
             self._parallel,
-            *self.tree.describe(),
+            modules,
+            modules_key,
             kind="call",
             weights=self._weights_id,
             grad=any(tensor.requires_grad for tensor in outputs),

@@ -89,4 +89,4 @@ def install() -> None:
             else result
         )
 
-    torch.compile = compile  # type: ignore[assignment]
+    torch.compile = compile

@@ -11,6 +11,7 @@ from paritycheck.hooks._engine_hooks import hook_prepared_cond
 from paritycheck.hooks._instances import Instance, register
 from paritycheck.hooks._recorder import watch_class
 from paritycheck.hooks._state import capture, current, guarded
+from paritycheck.hooks._taps import tap_scripts
 from paritycheck.hooks._tensors import ancestry, qualified
 
 # diffusers keeps these blocks of its UNets beside its DiTs.
@@ -36,6 +37,7 @@ def is_dit(cls: type, models: tuple[str, ...]) -> bool:
 def watch(model: Any) -> Instance:
     watch_class(type(model))
     hook_prepared_cond(type(model))
+    tap_scripts()
     return register(model)
 
 

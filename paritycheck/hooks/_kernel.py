@@ -4,7 +4,6 @@ Only the algorithm's path for inputs above 240 bytes is here; shorter rows trave
 """
 
 import functools
-from typing import Any
 
 import torch
 import triton
@@ -38,12 +37,12 @@ def _constants(device: torch.device) -> torch.Tensor:
 
 
 @triton.jit
-def _constant(table: Any, index: Any) -> Any:
+def _constant(table: tl.tensor, index: tl.tensor) -> tl.tensor:
     return tl.load(table + index).to(tl.uint64, bitcast=True)
 
 
 @triton.jit
-def _words(data: Any, offsets: Any, mask: Any, aligned: tl.constexpr) -> Any:
+def _words(data: tl.tensor, offsets: tl.tensor, mask: tl.tensor, aligned: tl.constexpr) -> tl.tensor:
     if aligned:
         words = tl.load((data + offsets).to(tl.pointer_type(tl.uint64)), mask=mask, other=0)
     else:
@@ -54,14 +53,16 @@ def _words(data: Any, offsets: Any, mask: Any, aligned: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _stripe(data: Any, starts: Any, lanes: Any, keys: Any, mask: Any, aligned: tl.constexpr) -> Any:
+def _stripe(
+    data: tl.tensor, starts: tl.tensor, lanes: tl.tensor, keys: tl.tensor, mask: tl.tensor, aligned: tl.constexpr
+) -> tl.tensor:
     """What a stripe of 64 bytes adds to each of the eight accumulators."""
     keyed = _words(data, starts + 8 * lanes, mask, aligned) ^ keys
     return (keyed << 32 >> 32) * (keyed >> 32) + _words(data, starts + 8 * (lanes ^ 1), mask, aligned)
 
 
 @triton.jit
-def _folded_product(left: Any, right: Any) -> Any:
+def _folded_product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """The two halves of the 128-bit product, xored."""
     left_low, left_high, right_low, right_high = left << 32 >> 32, left >> 32, right << 32 >> 32, right >> 32
     upper = left_high * right_low
@@ -71,7 +72,14 @@ def _folded_product(left: Any, right: Any) -> Any:
 
 @triton.jit(do_not_specialize=["first", "size", "chunks"])
 def _hash(
-    data: Any, out: Any, table: Any, first: Any, size: Any, chunks: Any, chunk_size: tl.constexpr, aligned: tl.constexpr
+    data: tl.tensor,
+    out: tl.tensor,
+    table: tl.tensor,
+    first: tl.tensor,
+    size: tl.tensor,
+    chunks: tl.tensor,
+    chunk_size: tl.constexpr,
+    aligned: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     row, chunk = program // chunks, program % chunks

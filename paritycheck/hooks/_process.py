@@ -54,7 +54,7 @@ def place_in_job() -> tuple[int, int, str]:
         if isinstance(store, distributed.TCPStore):
             meeting = f"{store.host}:{store.port}"
         elif isinstance(store, distributed.FileStore):
-            meeting = store.path
+            meeting = store.path  # type: ignore[attr-defined]
     else:
         rank, size = _number("RANK", 0), max(1, _number("WORLD_SIZE", 1))
     if size == 1:

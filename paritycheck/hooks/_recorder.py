@@ -82,9 +82,12 @@ def _wrap_modules(instance: Instance, tree: Tree) -> None:
     for node in tree.watched:
         module, own, entry = node.module, node.module.__dict__, node.entry
         assert entry is not None
-        wrapper = _watch(node, tree, getattr(module, entry))
-        instance.undo.append((own, entry, wrapper, own.get(entry, _ABSENT)))
-        own[entry] = wrapper
+        before = own.get(entry, _ABSENT)
+        inner = type(module).forward if before is _ABSENT else before
+        if node.wrapper[0] is not inner:
+            node.wrapper = (inner, _watch(node, tree, getattr(module, entry)))
+        own[entry] = node.wrapper[1]
+        instance.undo.append((own, entry, node.wrapper[1], before))
         if module._forward_hooks and entry == "forward":
             hook = module._forward_hooks[_HOOK_KEY] = functools.partial(_after_hooks, node)
             instance.undo.append((module._forward_hooks, _HOOK_KEY, hook, _ABSENT))

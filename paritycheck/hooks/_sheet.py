@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from paritycheck.dump._fingerprints import SKETCH_SIZE, digest, key_fraction, row_keys, sketch_positions
@@ -53,7 +54,7 @@ class Sheet:
         self._valued = {row for row in self.rows if keys[row] < value_fraction}
         self._thinned = False
         self._room = state.budget.room_for_values
-        # The fields of each slot as plain tuples: a Slot is made only when the layout is new.
+        # Each slot's fields, or (site, module, source), as plain tuples: a Slot is made only when the layout is new.
         self._slots: list[tuple[Any, ...]] = []
         self._digests: list[int] = []
         self._values: dict[int, np.ndarray] = {}
@@ -74,40 +75,45 @@ class Sheet:
         if tensor is None or not has_memory(tensor):
             note(f"{site} was left out: a {type(given).__name__} with no dense elements in this process")
             return
-        slots = self._slots
         # An inference tensor has no version, so nothing proves that it is unchanged.
         version = None if tensor.is_inference() else tensor._version
-        if role == "argument" and (seen := self._seen.get(id(tensor))) and seen[0]() is tensor and seen[1] == version:
-            slots.extend([(site, role, module, *slots[source][3:7], source, ()) for source in seen[2]])
-            return
-        shape, first = tensor.shape or (1,), len(slots)
-        if whole:
-            splits: tuple[bool, ...] = (False,)
-        elif shape[0] == self.batch:
-            splits = (True,)
+        slots, shape = self._slots, tensor.shape or (1,)
+        first = len(slots)
+        if shape[0] == self.batch and not whole:
+            splits: tuple[bool, ...] = (True,)
+        elif self.batch > 1 and shape[0] and shape[0] % self.batch == 0 and not whole:
+            splits = (False, True)
         else:
-            splits = (False, True) if self.batch > 1 and shape[0] and shape[0] % self.batch == 0 else (False,)
+            splits = (False,)
         packed = dense(tensor)
         for split in splits:
-            slots.append((site, role, module, tensor.dtype, shape, tensor.stride(), split, None, from_dtypes))
-            self._read(packed, split, keep)
+            slots.append((site, role, module, tensor.dtype, shape, tensor.stride(), split, from_dtypes))
+            if _device.hashes_on_device(packed):
+                self._read_later(packed, split, keep)
+            else:
+                self._read(packed if packed.is_cpu else on_host(packed), split, keep)
         if version is not None:
             self._seen[id(tensor)] = (weakref.ref(tensor), version, range(first, len(slots)))
 
+    def add_argument(self, site: str, module: str, tensor: Tensor, keep: bool) -> None:
+        """Refer to an earlier slot where this is its tensor, unchanged."""
+        seen = self._seen.get(id(tensor))
+        if seen is None or seen[0]() is not tensor or seen[1] != tensor._version:
+            self.add(site, "argument", module, tensor, keep)
+            return
+        for source in seen[2]:
+            self._slots.append((site, module, source))
+
     def _read(self, tensor: Tensor, split: bool, keep: bool) -> None:
-        if not self.rows:
-            return
-        if _device.hashes_on_device(tensor):
-            self._read_later(tensor, split, keep)
-            return
-        host = on_host(tensor)
-        data = memory(host)
-        if not split:
-            self._digests += [self._digest(data, keep, bool(self._valued))] * len(self.rows)
-            return
+        data = memory(tensor)
         size = len(data) // self.batch
-        for row in self.rows:
-            self._digests.append(self._digest(data[row * size : (row + 1) * size], keep, row in self._valued))
+        for row in self.rows if split else self.rows[:1]:
+            part = data[row * size : (row + 1) * size] if split else data
+            self._digests.append(key := digest(part))
+            if keep:
+                self._keep(key, part, row in self._valued if split else bool(self._valued))
+        if not split and self.rows:
+            self._digests += self._digests[-1:] * (len(self.rows) - 1)
 
     def _read_later(self, tensor: Tensor, split: bool, keep: bool) -> None:
         queue, count = self._queues.of(tensor), self.batch if split else 1
@@ -128,11 +134,9 @@ class Sheet:
 
         self._pending.append(fill)
 
-    def _digest(self, data: memoryview, keep: bool, valued: bool) -> int:
-        key = digest(data)
-        if keep and key not in self._values and key not in self.state.writer.stored and self._admit(len(data), valued):
+    def _keep(self, key: int, data: memoryview, valued: bool) -> None:
+        if key not in self._values and key not in self.state.writer.stored and self._admit(len(data), valued):
             self._values[key] = np.array(data, np.uint8)
-        return key
 
     def _admit(self, size: int, valued: bool) -> bool:
         if size <= TINY or (valued and size <= self._room):
@@ -162,7 +166,7 @@ class Sheet:
         key = (model, self.batch, tuple(self._slots), repr((arguments, flags, parallel)), modules_key)
         with state.lock:
             if (layout := state.layouts.get(key)) is None:
-                slots = tuple(self._slot(*slot) for slot in self._slots)
+                slots = self._layout_slots()
                 layout = state.writer.layout(
                     Layout(
                         model=model, slots=slots, modules=modules, arguments=arguments, flags=flags, parallel=parallel
@@ -175,26 +179,23 @@ class Sheet:
             rows = None if len(self.rows) == self.batch else tuple(self.rows)
             state.write(digests, sketches, self._values, layout=layout, batch=self.batch, rows=rows, **fields)
 
-    def _slot(
-        self,
-        site: str,
-        role: Any,
-        module: str,
-        dtype: torch.dtype,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        split: bool,
-        source: int | None,
-        from_dtypes: tuple[str, ...],
-    ) -> Slot:
-        return Slot(
-            site=site,
-            role=role,
-            module=module,
-            dtype=dtype_name(dtype),
-            shape=(shape[0] // self.batch, *shape[1:]) if split else tuple(shape),
-            strides=strides or (1,),
-            split=split,
-            source=source,
-            from_dtypes=from_dtypes,
-        )
+    def _layout_slots(self) -> tuple[Slot, ...]:
+        slots: list[Slot] = []
+        for entry in self._slots:
+            if len(entry) == 3:
+                site, module, source = entry
+                slot = replace(slots[source], site=site, role="argument", module=module, source=source, from_dtypes=())
+            else:
+                site, role, module, dtype, shape, strides, split, from_dtypes = entry
+                slot = Slot(
+                    site=site,
+                    role=role,
+                    module=module,
+                    dtype=dtype_name(dtype),
+                    shape=(shape[0] // self.batch, *shape[1:]) if split else tuple(shape),
+                    strides=strides or (1,),
+                    split=split,
+                    from_dtypes=from_dtypes,
+                )
+            slots.append(slot)
+        return tuple(slots)

@@ -102,6 +102,12 @@ def begin(capture: Capture) -> None:
     current()
 
 
+def end() -> None:
+    """Stop without marking the dump. The hooks stay, and pass everything through."""
+    global _capture, _state
+    _capture = _state = None
+
+
 def capture() -> Capture | None:
     return _capture
 

@@ -39,4 +39,5 @@ def add_tensors(sheet: Sheet, tensors: dict[str, Any]) -> None:
 def write_step(
     sheet: Sheet, function: str, settings: dict[str, Scalar], parallel: dict[str, tuple[int, int]], **fields: Any
 ) -> None:
-    sheet.write(function, settings, {}, parallel, **{"kind": "step", "side": sheet.state.capture.side} | fields)
+    fields = {"kind": "step", "side": sheet.state.capture.side} | fields
+    sheet.write(function, settings, {}, parallel, **fields)

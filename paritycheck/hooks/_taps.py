@@ -142,10 +142,12 @@ def _tapped(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 @guarded
 def _wrap(tap: str, module: ModuleType) -> None:
     *owners, name = tap.partition(":")[2].split(".")
-    owner = functools.reduce(lambda found, part: getattr(found, part, None), owners, module)  # type: ignore[arg-type]
+    owner: Any = module
+    for part in owners:
+        owner = getattr(owner, part, None)
     function = getattr(owner, name, None)
     if not callable(function):
-        if tap not in KNOWN_TAPS:
+        if tap not in KNOWN_TAPS and module is not sys.modules["__main__"]:
             note(f"The tap {tap} was not set: {module.__name__} has no such function.")
         return
     _waiting.discard(tap)
@@ -158,8 +160,10 @@ def _wrap(tap: str, module: ModuleType) -> None:
     wrapper = _tapped(tap.replace(":", "."), function)
     setattr(owner, name, wrapper)
     # Modules that imported it before now, or that define what this one only passes on.
-    for other in list(sys.modules.values()):
-        names = object.__getattribute__(other, "__dict__") if isinstance(other, ModuleType) else {}
+    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    spaces = [object.__getattribute__(module, "__dict__") for module in modules]
+    # In a spawned child, the main script's functions see another dictionary than its module has.
+    for names in (*spaces, getattr(function, "__globals__", {})):
         names.update({alias: wrapper for alias, value in list(names.items()) if value is function})
 
 
@@ -168,9 +172,13 @@ def tap_scripts() -> None:
     for tap in list(_waiting):
         wanted = tap.partition(":")[0]
         main = sys.modules["__main__"]
-        if wanted in (Path(getattr(main, "__file__", None) or "").stem, getattr(main.__spec__, "name", None)):
+        if wanted in (
+            "__main__",
+            Path(getattr(main, "__file__", None) or "").stem,
+            getattr(main.__spec__, "name", None),
+        ):
             _wrap(tap, main)
-        elif wanted in sys.modules:
+        elif wanted in sys.modules and not getattr(sys.modules[wanted].__spec__, "_initializing", False):
             _wrap(tap, sys.modules[wanted])
 
 

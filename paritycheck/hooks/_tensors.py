@@ -2,7 +2,7 @@
 
 import ctypes
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +15,8 @@ from paritycheck.dump._schema import Scalar
 unobserved = torch._C._DisableTorchDispatch
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# Slicing one view of all addresses costs a tenth of making a view for each tensor. Python refuses a view at null.
+_ADDRESSES = memoryview((ctypes.c_char * (2**62)).from_address(1)).cast("B").toreadonly()
 _MAX_DEPTH = 4
 _MAX_TEXT = 200
 
@@ -30,10 +32,12 @@ def qualified(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-@lru_cache(maxsize=4096)
-def ancestry(cls: type) -> frozenset[str]:
+def _ancestry(cls: type) -> frozenset[str]:
     """The names of a class and its bases, so that a library's classes are known without importing it."""
     return frozenset(base.__name__ for base in cls.__mro__)
+
+
+ancestry: Callable[[type], frozenset[str]] = lru_cache(maxsize=4096)(_ancestry)
 
 
 def plain(tensor: Any) -> Tensor | None:
@@ -68,18 +72,14 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Sharding and offloading free a tensor's storage and leave its shape."""
-    return tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0
-
-
-@lru_cache(maxsize=1024)
-def _array_type(size: int) -> Any:
-    return ctypes.c_char * size
+    """Sharding and offloading free a tensor's storage and leave its shape: it then lies at its offset from null."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0
 
 
 def memory(tensor: Tensor) -> memoryview:
     """The bytes of a dense host tensor, valid while the tensor lives. It runs no operator, and knows every dtype."""
-    return memoryview(_array_type(tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    start = tensor.data_ptr()
+    return _ADDRESSES[start - 1 : start - 1 + tensor.nbytes] if start else _ADDRESSES[:0]
 
 
 def _members(value: object) -> Mapping[Any, object] | None:

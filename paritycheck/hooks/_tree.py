@@ -36,6 +36,8 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The given arguments by name, in the signature's order."""
+        if len(args) == 1 and not kwargs and self.positional:
+            return {self.positional[0]: args[0]}
         bound = dict(zip(self.positional, args, strict=False))
         for index in range(len(self.positional), len(args)):
             bound[str(index)] = args[index]
@@ -78,6 +80,8 @@ class Node:
     owner: "Node | None" = None
     settings: dict[str, Scalar] = field(default_factory=dict)
     lora: Lora | None = None
+    # The class's forward and the wrapper made for it, which most calls can use again.
+    wrapper: tuple[object, Any] = (None, None)
     stamp: tuple[int, ...] = ()
     # What `stamp` has the ids of, as far as it is plain data: an id is only unique while its object lives.
     stamped: list[object] = field(default_factory=list)

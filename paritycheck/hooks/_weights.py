@@ -14,16 +14,24 @@ from paritycheck.hooks._tensors import ancestry, dense, dtype_name, has_memory, 
 from paritycheck.hooks._tree import Node, Tree
 
 _HALVES = (torch.bfloat16, torch.float16)
+_PROBE = 64
 _MAX_FACTS = 1 << 15
 # A weight's casts, round trips and whether it is zero, by its digest and dtype.
 _facts: dict[tuple[str, torch.dtype], tuple[dict[str, str], dict[str, str], bool]] = {}
 
 
-def versions(tree: Tree) -> list[tuple[int, int]]:
-    """Changes when a weight is replaced, or written in place in a way that torch counts."""
-    tensors = [tensor for table in tree.tables if table for tensor in table.values() if tensor is not None]
+def versions(tree: Tree) -> list[object]:
+    """Changes when a weight is replaced or written. torch does not count a write through `.data`, so on the host,
+    where a look is free, each weight's first bytes are in it too."""
+    found: list[object] = []
     with torch._C.DisableTorchFunctionSubclass():
-        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+        for table in filter(None, tree.tables):
+            for given in table.values():
+                if given is not None and (tensor := plain(given)) is not None:
+                    found += (id(given), 0 if given.is_inference() else given._version)
+                    if tensor.is_cpu and tensor.is_contiguous() and has_memory(tensor):
+                        found.append(memory(tensor)[:_PROBE].tobytes())
+    return found
 
 
 def _digest(tensor: Tensor) -> str:

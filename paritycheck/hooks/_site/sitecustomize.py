@@ -6,11 +6,13 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 
 def _run(spec: ModuleSpec) -> None:
-    from importlib.util import module_from_spec
-
+    # importlib.util would do this, but importing it takes longer than all the rest.
+    module = sys.modules[spec.name] = type(sys)(spec.name)
+    vars(module).update(__spec__=spec, __loader__=spec.loader, __package__=spec.parent, __file__=spec.origin)
+    if spec.submodule_search_locations is not None:
+        module.__path__ = spec.submodule_search_locations
     assert spec.loader is not None
-    sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
+    spec.loader.exec_module(module)
 
 
 def _main() -> None:
