@@ -78,7 +78,7 @@ def test_a_stack_that_samples_in_its_own_process_with_an_ema_and_a_second_dit(tm
             inputs = sd3_inputs(seed=seed)
             where = inputs["timestep"], inputs["hidden_states"]
             with torch.no_grad():
-                following = step(None, model(**inputs).sample, *where)[0]
+                following = step(None, model(**inputs).sample, *where)[0].bfloat16().float()
             step(None, model(**inputs).sample, *where, prev_sample=following)[1].sum().backward()
             with torch.no_grad():
                 ema(**inputs), other(**inputs)
