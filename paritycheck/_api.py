@@ -42,7 +42,11 @@ def compare(
         return _compare_standards(given, config_path, metric_globs)
     dumps = _dumps(given)
     if standard is None:
-        return _judge(given, dumps, stream, load_config(config_path, None), clip_range, progress)[0]
+        if metric_globs:
+            raise InputError("--metric chooses among a standard's metrics. Give one with --standard FILE.")
+        series, notes = _metrics_to_show(dumps, stream)
+        result = _judge(given, dumps, series, load_config(config_path, None), clip_range, progress)
+        return replace(result, notes=(*result.notes, *notes))
 
     from paritycheck.standards._check import check_run
     from paritycheck.standards._run import observe
@@ -55,7 +59,8 @@ def compare(
         raise InputError(f"{path}: no such standard. Record it with: {command}")
     loaded = load_standard(path)
     rules = load_config(config_path, loaded)
-    result, series = _judge(given, dumps, stream, rules, clip_range, progress)
+    series = _metrics(dumps, stream)
+    result = _judge(given, dumps, series, rules, clip_range, progress)
     run = observe(str(given[0] if given else stream), dumps, result, series, progress)
     return check_run(run, loaded, path, config=rules, globs=metric_globs, portable=portable, command=command)
 
@@ -86,7 +91,8 @@ def record(
     runs, warnings = [], []
     for paths, stream in _runs(dumps, streams):
         name = str(paths[0] if paths else stream)
-        result, series = _judge(paths, paths, stream, rules, DEFAULT_CLIP_RANGE, progress)
+        series = _metrics(paths, stream)
+        result = _judge(paths, paths, series, rules, DEFAULT_CLIP_RANGE, progress)
         if paths:
             warnings += _require_parity(name, paths, result, allow_mismatch)
         warnings += result.warnings
@@ -138,17 +144,30 @@ def _is_one_run(dumps: Sequence[Path]) -> bool:
     return not first.present & second.present
 
 
+def _metrics(dumps: Sequence[Path], stream: Path | None) -> Metrics | None:
+    beside = [path / METRICS_FILE for path in dumps if (path / METRICS_FILE).is_file()]
+    stream = stream or next((path for path in beside if path.stat().st_size), None)
+    return None if stream is None else load_stream(stream)
+
+
+def _metrics_to_show(dumps: Sequence[Path], stream: Path | None) -> tuple[Metrics | None, list[str]]:
+    """A stream that nobody asked for, such as one that a kill cut short, must not stand in the way of a verdict."""
+    try:
+        return _metrics(dumps, stream), []
+    except InputError as error:
+        if stream is not None:
+            raise
+        return None, [str(error)]
+
+
 def _judge(
     paths: Sequence[Path],
     dumps: Sequence[Path],
-    stream: Path | None,
+    metrics: Metrics | None,
     config: Config,
     clip_range: float,
     progress: Progress,
-) -> tuple[Result, Metrics | None]:
-    beside = [path / METRICS_FILE for path in dumps if (path / METRICS_FILE).is_file()]
-    stream = stream or next((path for path in beside if path.stat().st_size), None)
-    metrics = None if stream is None else load_stream(stream)
+) -> Result:
     if dumps:
         from paritycheck.comparator._compare import compare_dumps
 
@@ -162,7 +181,7 @@ def _judge(
     series = tuple(Series(name=name, observed=points) for name, points in (metrics or {}).items())
     warnings = (*result.warnings, *gap_warnings(metrics or {}, result.log_prob))
     result = replace(result, metrics=series, warnings=warnings)
-    return apply_waivers(result, config.waivers) if paths else result, metrics
+    return apply_waivers(result, config.waivers) if paths else result
 
 
 def _compare_standards(paths: Sequence[Path], config: Path | None, globs: Sequence[str]) -> Result:

@@ -8,7 +8,7 @@ from paritycheck.report import _charts, _summary
 from paritycheck.report._details import SITE_HEADER, sections, site_row
 from paritycheck.report._text import printable
 
-TABLE_ROWS = 12
+TABLE_ROWS = 100
 MAX_ITEMS = 200
 MAX_METRICS = 48
 
@@ -35,7 +35,8 @@ def render(result: Result) -> str:
         remarks=[*_summary.qualifiers(result), *_summary.reasons(result), *filter(None, [_summary.gap_line(result)])],
         items=_summary.items(result),
         max_items=MAX_ITEMS,
-        sections=sections(result, TABLE_ROWS),
+        # The table of all sites stands in for the differences.
+        sections=[section for section in sections(result, TABLE_ROWS) if section.title != "Differences"],
         site_map=_charts.site_map(result.sites),
         heat=_charts.heat_grid(result.heat_map),
         plots=[*filter(None, (_charts.error_growth(result), _charts.log_prob_gaps(result.log_prob)))],

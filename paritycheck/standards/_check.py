@@ -54,6 +54,8 @@ def check_run(
         series = check_series(select(recorded, globs, path), run.metrics, config.tolerances)
         failures += [failure for each in series for failure in each.failures]
         notes += _series_notes(series, recorded, config)
+    # What a dump recorded of its machine is not comparable with what the machine that reads a stream says of itself.
+    provenance = run.provenance if has_dump == bool(standard.classes) else {"commit": run.provenance["commit"]}
     check = StandardCheck(
         path=str(path),
         parts=tuple(parts),
@@ -62,7 +64,7 @@ def check_run(
         failures=tuple(failures),
         doubts=tuple(doubts),
         departure=departure(record.digests, run.traces) if record and not portable else None,
-        changes=changes(standard.provenance_of(record), run.provenance),
+        changes=changes(standard.provenance_of(record), provenance),
         record_command=command,
     )
     return replace(result, standard=check, metrics=series or result.metrics, notes=(*result.notes, *notes))

@@ -36,7 +36,7 @@ def load_stream(path: Path) -> Metrics:
             raise InputError(f"{path}, line {number}: not a JSON object. {advice}")
         key = line.get("step_key")
         step = line.get(key) if isinstance(key, str) else None
-        if step is not None and not _is_number(step):
+        if step is not None and not (_is_number(step) and math.isfinite(step)):
             raise InputError(f"{path}, line {number}: its step, {key!r}, is not a number. Log a number there.")
         for name, value in line.items():
             if name != key and _is_number(value):
@@ -77,7 +77,7 @@ def _failures(name: str, wanted: Sequence[Point], got: Sequence[Point], toleranc
     if not got:
         yield f"{name}: missing from the run"
     elif len(got) != len(wanted):
-        yield f"{name}: {len(got)} points, where the standard has {len(wanted)}"
+        yield f"{name}: its length is {len(got)}, where the standard's is {len(wanted)}"
     else:
         for index, ((step, value), (wanted_step, wanted_value)) in enumerate(zip(got, wanted, strict=True)):
             if step != wanted_step:

@@ -115,7 +115,7 @@ def _series_change(name: str, old: Metrics, new: Metrics) -> Iterator[str]:
     if name not in new:
         yield f"{name}: dropped"
     elif name not in old:
-        yield f"{name}: added, {len(new[name])} points"
+        yield f"{name}: added"
     elif len(old[name]) != len(new[name]):
         yield f"{name}: {len(old[name])} points -> {len(new[name])}"
     elif moved := [(a, b) for a, b in zip(old[name], new[name], strict=True) if repr(a) != repr(b)]:

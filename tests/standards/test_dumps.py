@@ -88,6 +88,14 @@ def test_a_lost_stream_is_no_pass(standard, run):
     assert (outcome.code, "Give the stream with --metrics" in outcome.text) == (2, True)
 
 
+def test_a_stream_cut_short_matters_only_to_a_standard(standard, run):
+    dump = run()
+    write(dump / "metrics.jsonl", '{"train/lo')
+    outcome = cli("compare", dump)
+    assert (outcome.code, "line 1: not valid JSON" in outcome.text) == (0, True)
+    assert cli("compare", dump, "--standard", standard).code == 2
+
+
 def test_a_run_without_parity_is_recorded_only_when_told_and_still_fails(tmp_path, run):
     dump, path = run(fault=("blocks.1", 0)), tmp_path / "new.json"
     outcome = cli("record", dump, "--standard", path)

@@ -66,7 +66,7 @@ def test_every_failure_is_listed_with_the_command_that_records(standard):
         "rollout/reward: missing from the run",
         "train/grad_norm at step 1.0: 0.1, where the standard has nan",
         "point 1 is at step 3.0, where the standard has step 2.0",
-        "train/loss: 1 points, where the standard has 2",
+        "train/loss: its length is 1, where the standard's is 2",
         "Changed since the recording: commit: abc ->",
         f"paritycheck record --metrics {standard.with_name('run.jsonl')} --standard {standard}",
     ):
@@ -126,9 +126,10 @@ def test_files_as_people_save_them(tmp_path, resave):
         ('{"a": 1}\n{"a": ', "line 2: not valid JSON"),
         ("[1]", "line 1: not a JSON object"),
         ('{"step_key": "s", "s": "one", "a": 1}', "is not a number"),
+        ('{"step_key": "s", "s": NaN, "a": 1}', "is not a number"),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_unusable_streams(tmp_path, standard, text, message):
     outcome = cli("compare", "--metrics", write(tmp_path / "run.jsonl", text), "--standard", standard)
