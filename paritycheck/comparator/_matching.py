@@ -1,9 +1,10 @@
 """Decide which site on the left is which on the right. One plan serves every pair of the same two layouts."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -42,7 +43,8 @@ class Plan:
     incomparable: list[str] = field(default_factory=list)
 
     def tensors(self, pair: Pair, index: int) -> tuple[Stored, Stored]:
-        return _tensors(pair, *self.slots[index].tolist())
+        ours, theirs = _tensors(pair, *self.slots[index].tolist())
+        return ours, replace(theirs, shape=ours.shape) if self.same_shape[index] else theirs
 
     def values(self, pair: Pair, index: int) -> tuple[np.ndarray, np.ndarray] | None:
         """Both sides' values in the left's unit, where both were kept."""
@@ -63,7 +65,8 @@ class Plan:
         comparable = self.same_dtype & self.same_shape
         equal = (ours == theirs) & comparable
         for index, slots in self.alternatives.items():
-            equal[index] |= Stored.equals(*_tensors(pair, *slots))
+            one, other = _tensors(pair, *slots)
+            equal[index] |= (one.digest, one.dtype) == (other.digest, other.dtype)
         for index, scales in self.scales.items():
             equal[index] = comparable[index] and _equal_in_units(*self.tensors(pair, index), scales)
         return equal
@@ -120,15 +123,15 @@ def make_plan(pairs: Sequence[Pair]) -> Plan:
         renames = str, lambda path: found.get(path, path)
     ours, theirs = _slots_by_site(left, renames[0]), _slots_by_site(right, renames[1])
     shared = [site for site in ours if site in theirs]
-    options = {site: _slot_pairs(left, ours[site], right, theirs[site]) for site in shared}
+    options = {site: _slot_pairs(left, ours[site], right, theirs[site], two_implementations) for site in shared}
     left_out: set[str] = set()
     if two_implementations and family is None:
         left_out = untrusted_sites(sample, {site: slots[0] for site, slots in options.items()})
     elif two_implementations and family is not None:
-        names = {site: (site, renames[0](left.slots[ours[site][0]].module)) for site in shared}
-        left_out = {
-            s for s in shared if any(fnmatchcase(n, p) or n == p for n in names[s] for p in family.incomparable)
-        }
+        # A site of one side alone can be named too, such as a mask that the engine's DiT takes and ignores.
+        names = {site: (site, site) for site in theirs}
+        names |= {site: (site, renames[0](left.slots[slots[0]].module)) for site, slots in ours.items()}
+        left_out = {s for s in names if any(fnmatchcase(n, p) or n == p for n in names[s] for p in family.incomparable)}
     sites = [site for site in shared if site not in left_out]
     chosen = [(left.slots[options[site][0][0]], right.slots[options[site][0][1]]) for site in sites]
     scales = {}
@@ -141,13 +144,16 @@ def make_plan(pairs: Sequence[Pair]) -> Plan:
         sites=sites,
         slots=np.array([options[site][0] for site in sites], dtype=np.intp).reshape(-1, 2),
         same_dtype=np.array([a.dtype == b.dtype for a, b in chosen], dtype=bool),
-        same_shape=np.array([a.shape == b.shape for a, b in chosen], dtype=bool),
+        same_shape=np.array([_fits(a, b, two_implementations) for a, b in chosen], dtype=bool),
         renames=renames,
         same_class=left.model == right.model,
         alternatives={index: options[site][1] for index, site in enumerate(sites) if len(options[site]) > 1},
         scales=scales,
-        one_sided=([site for site in ours if site not in theirs], [site for site in theirs if site not in ours]),
-        incomparable=[site for site in shared if site in left_out],
+        one_sided=(
+            [site for site in ours if site not in theirs and site not in left_out],
+            [site for site in theirs if site not in ours and site not in left_out],
+        ),
+        incomparable=[site for site in ours | theirs if site in left_out],
     )
 
 
@@ -159,7 +165,15 @@ def _slots_by_site(layout: Layout, rename: Rename) -> dict[str, list[int]]:
     return slots
 
 
-def _slot_pairs(left: Layout, ours: list[int], right: Layout, theirs: list[int]) -> list[tuple[int, int]]:
-    """The pairs of slots with equal shapes; failing that, one pair, to be reported as a shape mismatch."""
-    fitting = [(a, b) for a in ours for b in theirs if left.slots[a].shape == right.slots[b].shape]
+def _fits(ours: Slot, theirs: Slot, two_implementations: bool) -> bool:
+    """Inside the DiT, another implementation may hold the same elements with dimensions flattened."""
+    flattened = two_implementations and bool(ours.module) and len(ours.shape) != len(theirs.shape)
+    return ours.shape == theirs.shape or (flattened and math.prod(ours.shape) == math.prod(theirs.shape))
+
+
+def _slot_pairs(
+    left: Layout, ours: list[int], right: Layout, theirs: list[int], two_implementations: bool
+) -> list[tuple[int, int]]:
+    """The pairs of slots whose shapes fit; failing that, one pair, to be reported as a shape mismatch."""
+    fitting = [(a, b) for a in ours for b in theirs if _fits(left.slots[a], right.slots[b], two_implementations)]
     return fitting or [(ours[-1], theirs[-1])]

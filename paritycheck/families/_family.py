@@ -75,6 +75,8 @@ class Family:
     incomparable: tuple[str, ...] = ()
     # For an argument of the DiT, the engine's value divided by the trainer's.
     input_scales: Mapping[str, float] = field(default_factory=dict)
+    # Change diffusers' DiT in place, so that in half precision it rounds where the engine's does.
+    match_rounding: Callable[[Any], None] | None = None
     # Defaults of the family's recipes, shaped like a recipe file.
     recipe: Mapping[str, Any] = field(default_factory=dict)
     # None for a family that is only compared, and has no built-in run.

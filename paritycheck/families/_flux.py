@@ -7,6 +7,7 @@ from typing import Any
 
 from paritycheck.families import _parts
 from paritycheck.families._family import Family, Inputs, Replay, Row
+from paritycheck.families._rounding import replace_forward
 from paritycheck.families._rows import batch, plain_inputs
 
 # The VAE shrinks by 8, and a token is 2 by 2 latents.
@@ -55,12 +56,28 @@ def _inputs(rows: Sequence[Row]) -> Inputs:
     return replace(inputs, other=other)
 
 
+def _match_rounding(dit: Any) -> None:
+    """diffusers rounds the timestep to the latents' dtype before it embeds it; the engine embeds it as given."""
+    replace_forward(dit, _keep_timestep)
+    replace_forward(dit.time_text_embed, _embed_kept_timestep)
+
+
+def _keep_timestep(dit: Any, *args: Any, timestep: Any, **kwargs: Any) -> Any:
+    dit.time_text_embed.kept_timestep = timestep * 1000
+    return type(dit).forward(dit, *args, timestep=timestep, **kwargs)
+
+
+def _embed_kept_timestep(embed: Any, timestep: Any, *args: Any) -> Any:
+    return type(embed).forward(embed, embed.kept_timestep, *args)
+
+
 FLUX = Family(
     name="flux",
     classes=("FluxTransformer2DModel",),
     policy={"latents": "default"},
     autocast=False,
     input_scales={"timestep": 1000.0, "guidance": 1000.0},
+    match_rounding=_match_rounding,
     recipe={"rollout": {"negative_prompt": "blurry", "guidance_scale": 3.5}},
     replay=Replay(
         pipelines=("FluxPipeline",), model_ids=("FLUX.1-dev",), text_encoders=2, build=_build, inputs=_inputs

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from paritycheck.families import _parts
 from paritycheck.families._family import Family, Inputs, Replay, Row, plain_cfg
+from paritycheck.families._rounding import replace_forward
 from paritycheck.families._rows import batch, cond_of
 
 if TYPE_CHECKING:
@@ -140,10 +141,33 @@ def _guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
     return plain_cfg(positive.float(), negative.float(), scale)
 
 
+def _match_rounding(dit: Any) -> None:
+    """The engine keeps its RoPE tables in the forward dtype and rotates in it; diffusers does both in fp32."""
+    from diffusers.models.transformers import transformer_ltx2
+
+    def tables(rope: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        return tuple(table.to(dit.proj_in.weight.dtype) for table in type(rope).forward(rope, *args, **kwargs))
+
+    for rope in (dit.rope, dit.audio_rope, dit.cross_attn_rope, dit.cross_attn_audio_rope):
+        replace_forward(rope, tables)
+    # The attention processor looks this name up in its module. With fp32 tables the result is still diffusers'.
+    transformer_ltx2.apply_split_rotary_emb = _rotate_halves
+
+
+def _rotate_halves(x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
+    import torch
+
+    cos, sin = (table.transpose(1, 2) for table in tables)
+    first, second = x.unflatten(-1, (cos.shape[2], -1)).to(cos.dtype).chunk(2, dim=-1)
+    halves = (first * cos).addcmul_(-sin, second), (second * cos).addcmul_(sin, first)
+    return torch.cat(halves, dim=-1).flatten(2).to(x.dtype)
+
+
 LTX2 = Family(
     name="ltx2",
     classes=("LTX2VideoTransformer3DModel",),
     policy={"latents": "default", "cond": "default", "timestep": "none"},
+    match_rounding=_match_rounding,
     recipe={
         # Not to_out.0: there the engine adds the bias after the adapter's update, and PEFT before it.
         "lora": {"targets": ["to_q", "to_k", "to_v"]},

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from paritycheck.families import _parts
 from paritycheck.families._family import Family, Inputs, Replay, Row, plain_cfg
+from paritycheck.families._rounding import replace_forward
 from paritycheck.families._rows import batch, cond_of, plain_inputs
 
 if TYPE_CHECKING:
@@ -96,14 +97,32 @@ def _guide(positive: Tensor, negative: Tensor, scale: float) -> Tensor:
     return guided * (positive.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True).clamp_min(1e-12))
 
 
+def _match_rounding(dit: Any) -> None:
+    """The engine's norms work in fp32 and round once. diffusers' RMSNorm rounds before its weight too."""
+    from diffusers.models.normalization import RMSNorm
+
+    for module in dit.modules():
+        if isinstance(module, RMSNorm):
+            replace_forward(module, _rms_norm)
+    for block in dit.transformer_blocks:
+        for norm in (block.img_norm1, block.img_norm2, block.txt_norm1, block.txt_norm2):
+            replace_forward(norm, lambda norm, x: type(norm).forward(norm, x.float()).to(x.dtype))
+
+
+def _rms_norm(norm: Any, hidden_states: Tensor) -> Tensor:
+    wide = hidden_states.float()
+    return (wide * (wide.pow(2).mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight).to(hidden_states.dtype)
+
+
 QWEN_IMAGE = Family(
     name="qwen-image",
     classes=("QwenImageTransformer2DModel",),
     policy={"latents": "default"},
     autocast=False,
     # The engine's norms include the scale and shift that follow them.
-    incomparable=("*.img_norm[12]", "*.txt_norm[12]"),
+    incomparable=("*.img_norm1", "*.txt_norm1"),
     input_scales={"timestep": 1000.0},
+    match_rounding=_match_rounding,
     recipe={
         # Not to_out.0 or to_add_out: there the engine adds the bias after the adapter's update, and PEFT before it.
         "lora": {"targets": ["to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"]},

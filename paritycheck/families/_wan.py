@@ -7,6 +7,7 @@ from typing import Any
 
 from paritycheck.families import _parts
 from paritycheck.families._family import Family, Replay
+from paritycheck.families._rounding import replace_forward
 from paritycheck.families._rows import plain_inputs
 
 
@@ -27,13 +28,41 @@ def _build(folder: Path, overrides: Mapping[str, Any]) -> None:
     _parts.save_pipeline(folder, "WanPipeline", parts, boundary_ratio=0.875)
 
 
+def _match_rounding(dit: Any) -> None:
+    """The engine rounds a norm's output before it modulates it, rotates in half precision, and feeds norm2 in fp32."""
+    for block in dit.blocks:
+        replace_forward(block, _block)
+    replace_forward(dit.condition_embedder, _embed)
+    replace_forward(dit.norm_out, lambda norm, x: type(norm).forward(norm, x).to(dit.proj_out.weight.dtype))
+
+
+def _embed(embedder: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    # diffusers gives the time embedding the dtype of the cond, which the engine leaves in fp32.
+    time, modulation, *cond = type(embedder).forward(embedder, *args, **kwargs)
+    return time.to(modulation.dtype), modulation, *cond
+
+
+def _block(block: Any, hidden_states: Any, encoder_hidden_states: Any, temb: Any, rotary_emb: Any) -> Any:
+    dtype = hidden_states.dtype
+    # With a timestep for each token, temb has one more dimension.
+    modulation = (block.scale_shift_table + temb.float()).reshape(len(temb), -1, *temb.shape[-2:])
+    shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = modulation.unbind(2)
+    normed = (block.norm1(hidden_states) * (1 + scale) + shift).to(dtype)
+    wide = hidden_states + block.attn1(normed, None, None, tuple(table.to(dtype) for table in rotary_emb)) * gate
+    hidden_states = wide.to(dtype) + block.attn2(block.norm2(wide).to(dtype), encoder_hidden_states, None, None)
+    normed = (block.norm3(hidden_states) * (1 + ffn_scale) + ffn_shift).to(dtype)
+    return (hidden_states + block.ffn(normed) * ffn_gate).to(dtype)
+
+
 WAN = Family(
     name="wan",
     classes=("WanTransformer3DModel",),
-    policy={"latents": "default", "cond": "default"},
-    # The engine's norms include the scale and shift that follow them.
-    incomparable=("blocks.*.norm1", "norm_out"),
+    policy={"latents": "default"},
+    # The engine's norms include the scale and shift that follow them, and its DiT ignores the masks that it gets.
+    incomparable=("blocks.*.norm1", "norm_out", "input.encoder_attention_mask", "input.encoder_hidden_states_mask"),
+    match_rounding=_match_rounding,
     recipe={
+        "train": {"gather": {"blocks.*.norm2": "fp32"}},
         # Not to_out.0: there the engine adds the bias after the adapter's update, and PEFT before it.
         "lora": {"targets": ["to_q", "to_k", "to_v"]},
         # One trained step for each DiT.

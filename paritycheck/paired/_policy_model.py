@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from paritycheck.families import Row, family_named
+from paritycheck.hooks._state import note
 from paritycheck.paired._model import read_index, replay_of
 from paritycheck.paired._schema import Recipe
 from paritycheck.precision import InputDtypePolicy, apply_fsdp2, autocast
@@ -31,6 +32,10 @@ def load_dit(recipe: Recipe, folder: Path, name: str, mesh: DeviceMesh) -> Dit:
     train, lora = recipe.train, recipe.lora
     # No torch_dtype, which would round the buffers too.
     dit = getattr(diffusers, read_index(folder)[name][1]).from_pretrained(folder / name)
+    match_rounding = family_named(recipe.family).match_rounding
+    if match_rounding and train.match_rounding and recipe.dtype != "fp32":
+        match_rounding(dit)
+        note("The trainer's DiT was changed to round as the engine's does; train.match_rounding=false undoes that.")
     if train.gradient_checkpointing:
         dit.enable_gradient_checkpointing()
     init = "gaussian" if lora.init == "gaussian" else True

@@ -77,6 +77,7 @@ class Train(Struct, frozen=True, kw_only=True):
     learning_rate: Positive = 2e-3
     clip_range: Positive = 1e-4
     max_grad_norm: Positive = 1.0
+    match_rounding: bool = True
     gradient_checkpointing: bool = True
     master_dtype: Dtype = "fp32"
     reduce_dtype: Dtype = "fp32"
