@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: setup demo lint test test-extended bench
+.PHONY: setup demo lint test test-extended test-versions bench
 
 setup: $(STAMP)
 
@@ -30,6 +30,13 @@ test: lint
 
 test-extended: setup
 	$(BIN)/pytest -m extended
+
+# Each release goes into a folder of its own, which its tests put first on PYTHONPATH.
+.venv/sglang-%: | $(STAMP)
+	$(BIN)/pip install --quiet --no-deps --target $@ sglang==$* meteorjson blake3
+
+test-versions: .venv/sglang-0.5.21 .venv/sglang-1.0.1
+	$(BIN)/pytest -m versions
 
 bench: setup
 	$(BIN)/python -m benchmarks

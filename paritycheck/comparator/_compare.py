@@ -125,7 +125,7 @@ def _judge(
     sites = tally.sites()
     left_rows, right_rows = ([row for both in runs for row in both[i].rows] for i in (0, 1))
     findings = diagnose(Case(result.sides, (left_rows, right_rows), capture), judgement, groups, step_pairs)
-    first = next((site.site for site in sites if site.bit_exact < site.compared), None)
+    first = _first_divergence(sites, training=result.sides[0] == "train")
     return replace(
         result,
         tensors=totals(sites),
@@ -140,6 +140,14 @@ def _judge(
         doubts=_remarks.output_doubts(groups),
         notes=(*result.notes, *_remarks.judging_notes(result.sides, groups, theirs)),
     )
+
+
+def _first_divergence(sites: Sequence[Site], training: bool) -> str | None:
+    """A trainer replays each step afresh. Two samplers carry a difference forward, so the earliest step counts."""
+    unequal = [site for site in sites if site.bit_exact < site.compared]
+    if not training:
+        unequal.sort(key=lambda site: min(step for step, compared, exact in site.steps if exact < compared))
+    return unequal[0].site if unequal else None
 
 
 def _entry_dtypes(groups: Sequence[Group]) -> tuple[EntryDtype, ...]:

@@ -267,6 +267,8 @@ def _merge(leads: list[_Lead]) -> tuple[Finding, ...]:
 def _identity(finding: Finding) -> tuple:
     if finding.site.startswith(("input.", "step.")):
         return finding.cause, finding.site
+    if finding.cause == "kernel" and finding.settings:
+        return finding.cause, *finding.settings
     if finding.cause in ("kernel", "unknown", "compute-dtype"):
         return finding.cause, "".join(character for character in finding.site if not character.isdigit())
     return finding.cause, finding.fix if finding.cause == "weight-cast" else ""

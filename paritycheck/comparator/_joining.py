@@ -1,7 +1,8 @@
 """Put one tensor back together from the parts that several ranks hold."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def join(grid: Sequence[Sequence[Stored]], reference: Stored, segments: Collecti
     """
     first = grid[0][0]
     if len(first.shape) != len(reference.shape):
-        return Joined(first)
+        return _join_flattened(grid, reference, segments)
     dims = [dim for dim, (have, want) in enumerate(zip(first.shape, reference.shape, strict=True)) if have != want]
     if len(grid) == 1 or len(grid[0]) == 1:
         return _along([part for parts in grid for part in parts], dims[0] if dims else None, reference, segments)
@@ -40,6 +41,27 @@ def join(grid: Sequence[Sequence[Stored]], reference: Stored, segments: Collecti
     tensors = [one.tensor for one in inner if one is not None]
     outer = join([[tensor] for tensor in tensors], reference, segments) if len(tensors) == len(inner) else None
     return outer and Joined(outer.tensor, outer.disagree or any(one and one.disagree for one in inner))
+
+
+def _join_flattened(grid: Sequence[Sequence[Stored]], reference: Stored, segments: Collection[int]) -> Joined | None:
+    """Parts with dimensions flattened do not say where they were cut, so try each dimension of the reference."""
+    first = grid[0][0]
+    size, want = math.prod(first.shape), math.prod(reference.shape)
+    if not size or want % size or not all(part.shape == first.shape for parts in grid for part in parts):
+        return Joined(first)
+    count = want // size
+    cuts = [dim for dim, length in enumerate(reference.shape) if length % count == 0]
+    shapes = dict.fromkeys((*reference.shape[:d], reference.shape[d] // count, *reference.shape[d + 1 :]) for d in cuts)
+    tries = [
+        join([[replace(part, shape=shape) for part in parts] for parts in grid], reference, segments)
+        for shape in shapes
+    ]
+    if len(tries) <= 1:
+        return next(iter(tries), Joined(first))
+    expected = reference.load()
+    loaded = [(one, values) for one in tries if one is not None and (values := one.tensor.load()) is not None]
+    fitting = [(one, values) for one, values in loaded if expected is not None and values.shape == expected.shape]
+    return min(fitting, key=lambda both: relative_distance(both[1], np.asarray(expected)))[0] if fitting else None
 
 
 def concatenate(parts: Sequence[Stored], dim: int) -> Stored | None:

@@ -71,7 +71,9 @@ class Index:
 
     def same_inputs(self, row: Row, other: Row) -> bool:
         """Whether the latent and the cond are the other row's, but for casts, scale and padding."""
-        conds = [site for site in list(row.input_digests())[1:] if not is_timestep(site)]
+        # One number a row, such as a timestep or a guidance scale, may be in another unit.
+        conds = [slot.site for slot in row.event.layout.slots[1:] if slot.role == "input" and len(slot.shape) > 1]
+        conds = [site for site in conds if not is_timestep(site)]
         same_latent = _distances(_direction(other.sketch)[None], _direction(row.sketch))[0] <= ROUNDING
         return same_latent and all(self._distance(row.site(site), other.site(site)) <= ROUNDING for site in conds)
 
@@ -113,12 +115,20 @@ class Index:
         return np.stack([_direction(self._by_latent[latent][0][0].sketch) for latent in latents])
 
     def _nearest_inputs(self, row: Row, classes: list[Class], sites: list[str]) -> list[int]:
-        """The classes whose cond is clearly nearest, and among those, whose timestep is."""
-        best = list(range(len(classes)))
+        """The classes whose cond is clearly nearest, and among those, whose timestep is.
+
+        Each input has a say of its own, so that one which is wrong for every class does not drown the rest.
+        """
+        best = set(range(len(classes)))
         for group in ([s for s in sites if not is_timestep(s)], [s for s in sites if is_timestep(s)]):
-            totals = [sum(self._distance(row.site(s), classes[i][0].site(s)) for s in group) for i in best]
-            best = [i for i, total in zip(best, totals, strict=True) if total <= MARGIN * min(totals)]
-        return best
+            agreed = set(best)
+            for site in group:
+                distances = {i: self._distance(row.site(site), classes[i][0].site(site)) for i in best}
+                agreed &= {i for i, distance in distances.items() if distance <= MARGIN * min(distances.values())}
+            if not agreed:
+                break
+            best = agreed
+        return sorted(best)
 
     def _distance(self, ours: Stored | None, theirs: Stored | None) -> float:
         if ours is None or theirs is None or ours.digest == theirs.digest:

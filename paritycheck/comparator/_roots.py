@@ -88,5 +88,21 @@ def find_roots(view: View, explained: Collection[str]) -> Iterator[Root]:
             elif (found := origin(unit)) is not None and found[0].path not in explained:
                 parent, child = found
                 name, left, right = (child.unequal_arguments or unit.unequal_arguments)[0]
-                yield Root(parent, child.entered or position, (left, right), child=f"{child.path}{name}")
+                yield Root(
+                    _innermost(view, parent, child),
+                    child.entered or position,
+                    (left, right),
+                    child=f"{child.path}{name}",
+                )
         soil(unit.path, position)
+
+
+def _innermost(view: View, parent: Unit, child: Unit) -> Unit:
+    """Narrow the parent to a module whose output is not compared, where an equal site inside it came first."""
+    path = child.path.rpartition(".")[0]
+    while len(path) > len(parent.path):
+        earlier = (u for u in view.leaves if u.path.startswith(f"{path}.") and (u.exited or 0) < (child.entered or 0))
+        if path in view.units and view.units[path].exited is not None and any(earlier):
+            return view.units[path]
+        path = path.rpartition(".")[0]
+    return parent

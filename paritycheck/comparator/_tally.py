@@ -10,6 +10,7 @@ from paritycheck.comparator._diff import combine, measure
 from paritycheck.comparator._matching import Plan, make_plan
 from paritycheck.comparator._result import Difference, Site, Tensors
 from paritycheck.comparator._rows import Pair
+from paritycheck.comparator._unshard import Assembled
 from paritycheck.dump._reader import Progress, Stored
 
 
@@ -90,6 +91,9 @@ def group_pairs(pairs: Sequence[Pair], progress: Progress) -> list[Group]:
         plan = make_plan(alike)
         for pair in alike:
             equal = plan.equal(pair)
+            for row in (pair.left, pair.right):
+                if isinstance(row.event, Assembled) and row.event.disagreeing:
+                    equal &= ~np.isin(plan.sites, row.event.disagreeing)
             key = plan, equal.tobytes(), pair.left.record.weights, pair.right.record.weights
             if key not in groups:
                 groups[key] = Group(plan, equal)

@@ -26,6 +26,9 @@ class Assembled(Event):
     disagreeing: list[str] = field(default_factory=list)
     suspects: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
+    # The lengths of the shards that were joined, which a rank may have concatenated with others.
+    segments: set[int] = field(default_factory=set)
+
     def ranks(self, places: tuple[int, ...]) -> str:
         events = [event for line in self.grid for event in line]
         return " and ".join(f"rank {events[place].folder.process.rank}" for place in places)
@@ -67,7 +70,7 @@ def _assemble(row: Row, event: Sharded, rename: Rename, references: dict[str, St
     digests: list[int] = []
     record = replace(event.record, rows=(row.position,))
     whole = Assembled(event.folder, record, event.table, event.digests, row.sketch[None], event.grid)
-    segments: set[int] = set()
+
     seen: dict[str, int] = defaultdict(int)
     done: set[str] = set()
     for index, slot in enumerate(event.layout.slots):
@@ -81,12 +84,12 @@ def _assemble(row: Row, event: Sharded, rename: Rename, references: dict[str, St
             if both_sharded:
                 tensor, disagree, suspects = _join_alone(grid, references[key]), False, ()
             else:
-                joined = join(grid, references[key], segments)
+                joined = join(grid, references[key], whole.segments)
                 tensor, disagree, suspects = (
                     (joined.tensor, joined.disagree, joined.suspects) if joined else (None, False, ())
                 )
-            if tensor is not None:
-                segments |= {a for a, b in zip(grid[0][0].shape, tensor.shape, strict=True) if a != b}
+            if tensor is not None and len(tensor.shape) == len(grid[0][0].shape):
+                whole.segments |= {a for a, b in zip(grid[0][0].shape, tensor.shape, strict=True) if a != b}
             if slot.role in JUDGED_ROLES:
                 whole.unjoined += [key] * (tensor is None)
                 whole.disagreeing += [key] * disagree

@@ -1,5 +1,7 @@
 """A pair seen module by module: what each took, held and gave on both sides."""
 
+import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -75,7 +77,16 @@ class Unit:
             names = {first: other} | names
         same_class = self.left.module and self.right.module and self.left.module.cls == self.right.module.cls
         pairs = [(name, ours[name][1], theirs[partner][1]) for name, partner in names.items()]
-        return [(name, a, b) for name, a, b in pairs if same_class or a.shape == b.shape]
+        if same_class:
+            return pairs
+        flattened = [
+            (n, a, b) for n, a, b in pairs if len(a.shape) != len(b.shape) and math.prod(a.shape) == math.prod(b.shape)
+        ]
+        return [
+            (n, a, dataclasses.replace(b, shape=a.shape))
+            for n, a, b in pairs
+            if a.shape == b.shape or (n, a, b) in flattened
+        ]
 
     @property
     def all_arguments_known(self) -> bool:
@@ -168,7 +179,7 @@ def _weight_grids(row: Row, rename: Rename) -> dict[tuple[str, str], list[list[H
 
 
 def _whole_weight(event: Assembled, grid: list[list[Held]], reference: Held) -> Held | None:
-    joined = join([[held.tensor for held in line] for line in grid], reference.tensor)
+    joined = join([[held.tensor for held in line] for line in grid], reference.tensor, event.segments)
     if joined is None:
         return None
     tensor, ranks = joined.tensor, event.ranks(joined.suspects)

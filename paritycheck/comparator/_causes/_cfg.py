@@ -1,6 +1,7 @@
 """cfg: a missing branch, another guidance scale, or another formula for the guided output."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -73,7 +74,11 @@ def explain(case: Case, step: StepPair, outputs_equal: bool) -> Finding | None:
             f"{case.both(f'{ours} in {dtype} with g = {g:g}', f'{theirs} in {other} with g = {h:g}')}."
         )
         swapped = " That is the rollout's formula with the branches swapped." if abs(g + h - 1) < 1e-6 else ""
-        return _finding("cfg", f"{summary} Each gives its side's bits.{swapped}", True)
+        finding = _finding("cfg", f"{summary} Each gives its side's bits.{swapped}", True)
+        if g != h or "cfg" not in pairs[0].right.event.layout.parallel:
+            return finding
+        cause = "CFG parallelism itself changes the rounding: each rank weights its own branch before the sum."
+        return replace(finding, evidence=(cause,), settings=case.settings({"engine.cfg_parallel": "false"}))
     residuals = [
         relative_distance(matrix @ w, values) for matrix, w, values in zip(matrices, weights, guided, strict=True)
     ]

@@ -6,7 +6,7 @@ import numpy as np
 
 from paritycheck.comparator._casts import relate, relative_distance
 from paritycheck.comparator._causes._case import Case, size_of
-from paritycheck.comparator._causes._replay import nearer_side, rounding_orders
+from paritycheck.comparator._causes._replay import epsilon_of, nearer_side, rounding_orders
 from paritycheck.comparator._result import Finding
 from paritycheck.comparator._roots import Root
 from paritycheck.comparator._unshard import Assembled
@@ -94,7 +94,10 @@ def explain_settings(case: Case, unit: Unit) -> Finding | None:
     """Settings that change the arithmetic outright, and so need no equal inputs to be believed."""
     if unit.left.module is None or unit.right.module is None:
         return None
-    ours, theirs = unit.left.module.settings, unit.right.module.settings
+    ours, theirs = (
+        {**half.settings, "eps": eps} if (eps := epsilon_of(half)) else half.settings
+        for half in (unit.left.module, unit.right.module)
+    )
     for name in ("eps", "approximate"):
         if name in ours and name in theirs and ours[name] != theirs[name]:
             summary = f"The module's {name} differs: {case.both(ours[name], theirs[name])}."

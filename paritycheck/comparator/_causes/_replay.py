@@ -6,6 +6,7 @@ from paritycheck.comparator._casts import relative_distance
 from paritycheck.comparator._causes._lora_merge import update
 from paritycheck.comparator._views import Half, Unit
 from paritycheck.dump._dtypes import cast, same_bits, widen
+from paritycheck.dump._schema import Module
 
 
 def nearer_side(unit: Unit, outputs: tuple[np.ndarray, np.ndarray]) -> tuple[float, float] | None:
@@ -25,8 +26,9 @@ def _operands(half: Half) -> tuple[np.ndarray | None, ...]:
     return first[1].load() if first else None, *weights
 
 
-def _eps(half: Half) -> float | None:
-    eps = half.module.settings.get("eps") if half.module else None
+def epsilon_of(module: Module | None) -> float | None:
+    settings = module.settings if module else {}
+    eps = settings.get("eps", settings.get("variance_epsilon"))
     return float(eps) if isinstance(eps, int | float) else None
 
 
@@ -42,7 +44,7 @@ def _exact(half: Half) -> np.ndarray | None:
                 return None
             matrix = matrix + delta
         result = widen(cast(x, dtype)) @ matrix.T
-    elif half.class_name.endswith(("RMSNorm", "LayerNorm")) and (eps := _eps(half)) is not None:
+    elif half.class_name.endswith(("RMSNorm", "LayerNorm")) and (eps := epsilon_of(half.module)) is not None:
         if weight is not None and weight.shape != x.shape[-1:]:
             return None
         centred = widen(x) - (widen(x).mean(-1, keepdims=True) if half.class_name.endswith("LayerNorm") else 0)
@@ -56,7 +58,7 @@ def _exact(half: Half) -> np.ndarray | None:
 def rounding_orders(unit: Unit, outputs: tuple[np.ndarray, np.ndarray]) -> tuple[str, str] | None:
     """For an RMS norm, how each side rounds, if a replay gives each side's bits."""
     x, weight, _ = _operands(unit.left)
-    eps = _eps(unit.left)
+    eps = epsilon_of(unit.left.module)
     if (
         not unit.left.class_name.endswith("RMSNorm")
         or x is None

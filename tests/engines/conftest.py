@@ -1,0 +1,3 @@
+from tests.paired.conftest import bench
+
+__all__ = ["bench"]
