@@ -41,6 +41,9 @@ def _open_step(owner: Any, arguments: dict[str, Any]) -> _Step | None:
     if state is None or not state.has_room():
         return None
     batch, sample, output = arguments["batch"], arguments["sample"], arguments["model_output"]
+    if not (hasattr(owner, "debug_mode") or hasattr(batch, "rollout_debug_mode")):
+        _engine.moved("the step's debug mode")
+        return None
     index = arguments.get("step_index", getattr(batch, "_rollout_loop_step_index", None))
     request = _engine.request_of(batch, index)
 

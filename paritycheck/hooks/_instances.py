@@ -9,7 +9,7 @@ import torch
 
 from paritycheck.dump._schema import Side
 from paritycheck.hooks._state import current, guarded
-from paritycheck.hooks._tree import Tree
+from paritycheck.hooks._tree import Node, Tree
 
 _numbers = itertools.count()
 
@@ -22,6 +22,8 @@ class Instance:
     # The calls that are open, and what their wrappers replaced.
     open_calls: int = 0
     undo: list[Any] = field(default_factory=list)
+    # For each module, the forward that was last wrapped and its wrapper, which most calls can use again.
+    wrappers: dict[Node, tuple[object, Any]] = field(default_factory=dict)
     # The weights' id, and the circumstances under which they were read.
     weights: tuple[str, object] | None = None
     optimizers: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)

@@ -84,10 +84,11 @@ def _wrap_modules(instance: Instance, tree: Tree) -> None:
         assert entry is not None
         before = own.get(entry, _ABSENT)
         inner = type(module).forward if before is _ABSENT else before
-        if node.wrapper[0] is not inner:
-            node.wrapper = (inner, _watch(node, tree, getattr(module, entry)))
-        own[entry] = node.wrapper[1]
-        instance.undo.append((own, entry, node.wrapper[1], before))
+        made = instance.wrappers.get(node)
+        if made is None or made[0] is not inner:
+            made = instance.wrappers[node] = (inner, _watch(node, tree, getattr(module, entry)))
+        own[entry] = made[1]
+        instance.undo.append((own, entry, made[1], before))
         if module._forward_hooks and entry == "forward":
             hook = module._forward_hooks[_HOOK_KEY] = functools.partial(_after_hooks, node)
             instance.undo.append((module._forward_hooks, _HOOK_KEY, hook, _ABSENT))
@@ -115,7 +116,7 @@ def _open(model: Any, instance: Instance, args: Any, kwargs: Any, compiled: bool
     _taps.tap_scripts()
     with state.lock:
         if instance.tree is None or not (instance.open_calls or instance.tree.refresh()):
-            instance.tree = Tree(model, state.capture)
+            instance.tree, instance.wrappers = Tree(model, state.capture), {}
         tree = instance.tree
         arguments = tree.root.signature.bind(args, kwargs)
         if instance.prepared:
@@ -145,6 +146,8 @@ def record(model: Any, forward: Forward, args: Any, kwargs: Any, compiled: bool 
     call = None if instance is None or opened.call else _open(model, instance, args, kwargs, compiled)
     if call is None:
         return forward(*args, **kwargs)
+    # Left by a call whose own hooks raised.
+    model._forward_hooks.pop(_HOOK_KEY, None)
     opened.call = call
     try:
         if call.tree.root.traces_ops and not compiled:
@@ -159,13 +162,13 @@ def record(model: Any, forward: Forward, args: Any, kwargs: Any, compiled: bool 
         call.write(result)
         return result
 
-    def after_hooks(module: Any, args: Any, final: Any) -> None:
-        if module._forward_hooks.get(_HOOK_KEY) is after_hooks:
-            del module._forward_hooks[_HOOK_KEY]
-            call.write(final)
-
-    model._forward_hooks[_HOOK_KEY] = after_hooks
+    model._forward_hooks[_HOOK_KEY] = functools.partial(_after_root_hooks, call)
     return result
+
+
+def _after_root_hooks(call: Call, model: Any, args: Any, result: Any) -> None:
+    model._forward_hooks.pop(_HOOK_KEY, None)
+    call.write(result)
 
 
 @guarded

@@ -158,8 +158,8 @@ class Sheet:
         """Write the record. `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
         state = self.state
         self._queues.collect()
-        for fill in self._pending:
-            fill()
+        while self._pending:
+            self._pending.pop()()
         sketches = self._sketch_bytes().view(np.float32).reshape(self.batch, SKETCH_SIZE)[self.rows]
         if self._thinned:
             note("The byte budget left out some values; their digests are kept. Raise it with --budget.")

@@ -80,8 +80,6 @@ class Node:
     owner: "Node | None" = None
     settings: dict[str, Scalar] = field(default_factory=dict)
     lora: Lora | None = None
-    # The class's forward and the wrapper made for it, which most calls can use again.
-    wrapper: tuple[object, Any] = (None, None)
     stamp: tuple[int, ...] = ()
     # What `stamp` has the ids of, as far as it is plain data: an id is only unique while its object lives.
     stamped: list[object] = field(default_factory=list)

@@ -1,6 +1,5 @@
 """What a call's record holds."""
 
-import gc
 import threading
 import weakref
 
@@ -160,8 +159,6 @@ def test_capture_keeps_no_model_alive(out):
     model(*toy_inputs())
     alive = weakref.ref(model.embed)
     del model
-    gc.collect()
-    gc.collect()
     assert alive() is None
 
 
