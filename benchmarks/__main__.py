@@ -77,7 +77,7 @@ def sglang(paths: tuple[Path, Path], size: Size) -> Cost:
 
 
 def compare_table() -> Table:
-    yield "Work", "sglang", "`torch.equal` loop", "Floor", "Our dumps", "safetensors", "Target"
+    yield "Work", "sglang", "`torch.equal` loop", "Floor", "Our dumps", "safetensors", "A file a tensor", "Target"
     cases: list[tuple[str, Size, int]] = [
         ("2,680 equal pairs of 400 KB", (8, 335, 400, False), 40),
         ("The same, 1% one ULP off", (8, 335, 400, True), 15),
@@ -92,6 +92,8 @@ def compare_table() -> Table:
             baseline = [PYTHON, "-m", "benchmarks.baselines"]
             costs = [measure([*baseline, name, *paths], int(size[3])) for name in ("torch", "floor")]
             costs += [dump, ours(paths, size)]
+        with written("files", size) as paths:
+            costs.append(ours(paths, size))
         yield title, f"{peer:.1f} s", *(f"{c.seconds:.2f} s, {peer / c.seconds:.0f}x" for c in costs), f"{target}x"
 
 

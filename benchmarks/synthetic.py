@@ -98,6 +98,14 @@ def write_safetensors(folder: Path, work: Work, side: Side) -> None:
         save_file(dict(zip(names, work.tensors(row, side), strict=True)), folder / f"{row}.safetensors")
 
 
+def write_tensor_files(folder: Path, work: Work, side: Side) -> None:
+    """safetensors with one file a tensor."""
+    folder.mkdir(parents=True)
+    for row in range(work.rows):
+        for name, values in zip(work.names, work.tensors(row, side), strict=True):
+            save_file({f"row{row}.{name}": values}, folder / f"{row}.{name}.safetensors")
+
+
 def write_dumper_files(folder: Path, work: Work, side: Side) -> None:
     """One file a tensor. Each row has names of its own, since sglang's comparator would join a name's steps."""
     import torch
@@ -110,7 +118,13 @@ def write_dumper_files(folder: Path, work: Work, side: Side) -> None:
             torch.save({"value": torch.from_numpy(values), "meta": tags}, folder / f"{file}.pt")
 
 
-WRITERS = {"dump": write_dump, "digests": write_digests, "plain": write_safetensors, "dumper": write_dumper_files}
+WRITERS = {
+    "dump": write_dump,
+    "digests": write_digests,
+    "plain": write_safetensors,
+    "files": write_tensor_files,
+    "dumper": write_dumper_files,
+}
 
 if __name__ == "__main__":
     import sys

@@ -89,6 +89,8 @@ def compare_entries(left: Entry, right: Entry, left_reader: Reader, right_reader
 def _stream(left: Entry, right: Entry, left_reader: Reader, right_reader: Reader) -> Difference | None:
     """None for equal bits and dtypes."""
     if left.dtype == right.dtype:
+        if left.digest is not None and left.digest == right.digest:
+            return None
         for start in range(0, left.size, BLOCK_BYTES):
             size = min(BLOCK_BYTES, left.size - start)
             a, b = left_reader.read(left, start, size), right_reader.read(right, start, size)

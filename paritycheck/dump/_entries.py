@@ -18,6 +18,8 @@ class Entry(Struct, gc=False):
     shape: tuple[int, ...] = ()
     offset: int = 0
     size: int = 0
+    # Of its bytes, where listing read them anyway.
+    digest: int | None = None
     load: Callable[[], np.ndarray] | None = None
     step: int | None = None
     # Counts the times that a name was dumped within a step.

@@ -9,6 +9,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError, deserialize
+from xxhash import xxh3_128_intdigest
 
 from paritycheck._errors import InputError
 from paritycheck.dump._entries import Entry, Source
@@ -18,6 +20,7 @@ from paritycheck.dump._reader import Progress
 from paritycheck.dump._safetensors import DTYPE_NAMES, open_file
 
 SUFFIXES = (".safetensors", ".npy", ".npz", ".pt", ".pth")
+SMALL_FILE_BYTES = 1 << 16
 _DIGITS = re.compile(r"\d+")
 
 
@@ -27,40 +30,51 @@ def natural(name: str) -> str:
 
 
 def find_files(path: Path) -> Source:
-    found = list(_walk(path)) if path.is_dir() else [str(path)]
-    files = sorted((file for file in found if file.lower().endswith(SUFFIXES)), key=natural)
-    if not files:
+    source = Source(path, [], [])
+    for file, regular in _walk(str(path), set()) if path.is_dir() else [(str(path), path.is_file())]:
+        if not file.lower().endswith(SUFFIXES):
+            source.ignored.append(file)
+        elif regular:
+            source.files.append(file)
+        else:
+            raise InputError(f"{file}: not a regular file. Mend the link, or save the tensors to a file.")
+    if not source.files:
         cause = "holds no tensor files" if path.is_dir() else "not a kind of file that can be compared"
         raise InputError(f"{path}: {cause}. Give a dump, or files that end in {', '.join(SUFFIXES)}.")
-    return Source(path, files, [file for file in found if not file.lower().endswith(SUFFIXES)])
+    source.ignored.sort()
+    return source
 
 
-def _walk(path: Path) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename}: cannot be listed ({error.strerror}). Check its permissions.")
-
-    seen = set()
-    for parent, children, files in os.walk(path, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            children.clear()
-            continue
-        seen.add(real)
+def _walk(folder: str, above: set[str]) -> Iterator[tuple[str, bool]]:
+    """Each file, and whether it is a regular one. Links are followed, except back up the tree."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    try:
         # Hidden files are caches, or the ._ companions that macOS adds to archives.
-        children[:] = sorted(name for name in children if not name.startswith("."))
-        yield from (f"{parent}{os.sep}{name}" for name in files if not name.startswith("."))
+        found = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be listed ({error.strerror}). Check its permissions.") from None
+    for entry in found:
+        if entry.is_dir():
+            yield from _walk(entry.path, above | {real})
+        else:
+            yield entry.path, entry.is_file()
 
 
 def list_tensors(source: Source, in_order: bool, progress: Progress) -> None:
-    """safetensors keeps no order, so with `in_order` its names are sorted."""
+    """Neither a folder nor a safetensors file keeps an order, so with `in_order` their names are sorted."""
     # A file's tensors are compared one after another, so the last file is the only one worth keeping.
     read, open_zip = lru_cache(maxsize=1)(read_pt), lru_cache(maxsize=1)(zipfile.ZipFile)
+    skip = len(str(source.path))
+    source.files.sort(key=(lambda file: natural(file[skip:])) if in_order else None)
     for done, file in enumerate(source.files):
         progress("reading", done, len(source.files))
         suffix = file.rpartition(".")[2].lower()
-        if not os.path.isfile(file):
-            raise InputError(f"{file}: not a regular file. Mend the link, or save the tensors to a file.")
         if suffix == "safetensors":
-            source.entries += _safetensors(file, in_order)
+            entries = _lone_tensor(file) or _safetensors(file)
+            if in_order and entries[1:]:
+                entries.sort(key=lambda entry: natural(entry.name))
+            source.entries += entries
         elif suffix == "npy":
             source.entries += npy(file)
         elif suffix == "npz":
@@ -73,11 +87,29 @@ def _item(read: Callable[[str], PtFile], file: str, name: str) -> np.ndarray:
     return read(file).tensors[name]
 
 
-def _safetensors(file: str, in_order: bool) -> list[Entry]:
+def _lone_tensor(file: str) -> list[Entry]:
+    """The entry of a small file with one tensor, from a single read. In a folder of these, opening is the cost."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY)
+        try:
+            data = os.read(descriptor, SMALL_FILE_BYTES)
+        finally:
+            os.close(descriptor)
+        if len(data) == SMALL_FILE_BYTES:
+            return []
+        ((name, tensor),) = deserialize(data)
+        values, dtype = tensor["data"], DTYPE_NAMES[tensor["dtype"]]
+    # The general reader takes the rest, and says what is wrong with them.
+    except (OSError, SafetensorError, ValueError, KeyError):
+        return []
+    place = len(data) - len(values), len(values)
+    return [Entry(name, file, dtype, tuple(tensor["shape"]), *place, digest=xxh3_128_intdigest(values))]
+
+
+def _safetensors(file: str) -> list[Entry]:
     opened = open_file(Path(file))
     entries = []
-    for name in sorted(opened.items, key=natural) if in_order else opened.items:
-        item = opened.items[name]
+    for name, item in opened.items.items():
         if item.dtype not in DTYPE_NAMES:
             raise InputError(f"{file}: {name} has the dtype {item.dtype}, which is not read. Save it viewed as uint8.")
         entries.append(Entry(name, file, DTYPE_NAMES[item.dtype], item.shape, *opened.span(name)))
@@ -90,7 +122,7 @@ def settle_names(sources: Sequence[Source]) -> None:
         for source in sources:
             source.entries[0].name = sources[0].path.stem
         return
-    stems = [partial(_stem, source) for source in sources]
+    stems = [partial(_stem, str(source.path)) for source in sources]
     for source, stem in zip(sources, stems, strict=True):
         for entry in source.entries:
             entry.name = entry.name or stem(entry.file)
@@ -103,8 +135,8 @@ def settle_names(sources: Sequence[Source]) -> None:
             raise InputError(f"{source.path}: holds {names[0]} twice. Keep one format of each file in the folder.")
 
 
-def _stem(source: Source, file: str) -> str:
-    inside = source.path.name if file == str(source.path) else file[len(str(source.path)) + 1 :]
+def _stem(root: str, file: str) -> str:
+    inside = os.path.basename(file) if file == root else file[len(root) :].lstrip(os.sep)
     return inside.rpartition(".")[0]
 
 

@@ -54,14 +54,15 @@ def _parse(path: str) -> _File | None:
 
 def dumper_ranks(source: Source) -> set[int]:
     """Empty if sglang's dumper did not write the folder."""
-    return {file.rank for file in map(_parse, source.files) if file} if source.path.is_dir() else set()
+    candidates = (path for path in source.files if path.endswith(".pt"))
+    return {file.rank for file in map(_parse, candidates) if file} if source.path.is_dir() else set()
 
 
 def list_dumper_tensors(source: Source, by_rank: bool, progress: Progress) -> None:
     """With `by_rank`, both sides have the same ranks, so tensors without `dims` are compared rank by rank."""
     parsed = {path: _parse(path) for path in source.files}
     source.ignored += [path for path, file in parsed.items() if file is None]
-    files = sorted(filter(None, parsed.values()), key=lambda file: (file.step, file.index, file.rank))
+    files = sorted(filter(None, parsed.values()), key=lambda file: (file.step, file.index, file.rank, file.path))
     if len(runs := sorted({os.path.dirname(file.path) for file in files})) > 1:
         raise InputError(f"{source.path}: holds {len(runs)} of the dumper's folders. Give one, such as {runs[0]}.")
     read = lru_cache(maxsize=1)(read_pt)

@@ -82,6 +82,17 @@ def test_a_name_in_several_files_is_told_apart_by_its_file(tmp_path):
     assert (result.tensors.bit_exact, result.first_divergence) == (1, "step1:x")
 
 
+def test_linked_folders_are_followed_and_a_dangling_link_is_refused(tmp_path):
+    save(tmp_path / "a" / "x.safetensors", x=X, y=X)
+    save(tmp_path / "b" / "x.safetensors", x=X)
+    save(tmp_path / "elsewhere" / "y.safetensors", y=-X)
+    (tmp_path / "b" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "b" / "loop").symlink_to(tmp_path / "b")
+    assert paritycheck.compare(tmp_path / "a", tmp_path / "b").first_divergence == "y"
+    (tmp_path / "b" / "gone.npy").symlink_to(tmp_path / "gone")
+    assert "gone.npy: not a regular file" in cli("compare", tmp_path / "a", tmp_path / "b").err
+
+
 def test_every_format_and_memory_layout_reads_the_same(tmp_path):
     reference = save(tmp_path / "a.safetensors", **{"block.0": X, "block.1": X.T.copy()})
     np.savez_compressed(tmp_path / "b.npz", **{"block.0": X.astype(">f4"), "block.1": X.T})
