@@ -1,5 +1,6 @@
 """`paritycheck dump`: capture a recipe's paired run, or any command."""
 
+import json
 import os
 import shlex
 import shutil
@@ -70,6 +71,7 @@ def dump(
         if shutil.which(command[0]) is None:
             raise InputError(f"{command[0]}: no such program. Check its name and PATH; run a script as `python FILE`.")
         capture = options.with_folder(capture, out)
+        _save_command(capture, command)
         code = _run_command(command, capture)
     _conclude(capture, code)
 
@@ -82,6 +84,17 @@ def _run_recipe(name: str, overrides: list[str], capture: "Capture", out: Path |
     capture = options.with_folder(capture, out)
     run_recipe(recipe, capture, say)
     return capture
+
+
+def _save_command(capture: "Capture", command: list[str]) -> None:
+    """So that a finding can say how to capture the same run with more values."""
+    from paritycheck.dump._schema import COMMAND_FILE
+
+    flags = {"--side": [capture.side] if capture.side else [], "--tap": capture.taps, "--model": capture.models}
+    flags |= {"--ops": capture.ops, "--rows": [str(capture.rows)] if capture.rows < 1 else []}
+    words = [word for flag, given in flags.items() for value in given for word in (flag, value)]
+    text = json.dumps([*words, "--", *command], ensure_ascii=False)
+    Path(capture.out, COMMAND_FILE).write_text(text, encoding="utf-8", errors="replace")
 
 
 def _run_command(command: list[str], capture: "Capture") -> int:

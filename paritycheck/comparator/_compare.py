@@ -64,8 +64,8 @@ def compare_dumps(
         rollout=sum(len(right.rows) for _, right in runs),
         warm_up=sum(sides.warm_up_rows for sides in split),
     )
-    if doubts and judgement.unpaired and not any(site.bit_exact < site.compared for site in result.sites):
-        # Their partners may be in the part of the run that the dump lacks.
+    if doubts and not any(site.bit_exact < site.compared for site in result.sites):
+        # A partner or a branch may be in the part of the run that the dump lacks.
         result = replace(result, failures=(), findings=())
     return replace(result, rows=rows, doubts=(*doubts, *result.doubts))
 

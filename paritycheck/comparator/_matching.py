@@ -134,7 +134,7 @@ def make_plan(pairs: Sequence[Pair]) -> Plan:
         left_out = {s for s in names if any(fnmatchcase(n, p) or n == p for n in names[s] for p in family.incomparable)}
     sites = [site for site in shared if site not in left_out]
     chosen = [(left.slots[options[site][0][0]], right.slots[options[site][0][1]]) for site in sites]
-    scales = {}
+    scales: dict[int, tuple[float, ...]] = {}
     for index, site in enumerate(sites if two_implementations else ()):
         if family is None and site.startswith("input.") and is_timestep(site):
             scales[index] = (1.0, *_TIMESTEP_UNITS)

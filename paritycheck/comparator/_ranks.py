@@ -24,17 +24,19 @@ class Sharded(Event):
 
 
 def missing_ranks(dump: Dump) -> list[str]:
-    jobs: dict[tuple[str, int], set[int]] = defaultdict(set)
-    for folder in dump.folders:
-        job = folder.process.job, folder.process.world_size
-        if folder.events or folder.capped:
-            jobs[job].add(folder.process.rank)
-    return [
-        f"{dump.path}: only {len(ranks)} of a job's {size} ranks recorded calls (rank {absent} did not). "
-        "Copy every host's folders into the dump"
-        for (_, size), ranks in jobs.items()
-        if (absent := next((rank for rank in range(size) if rank not in ranks), None)) is not None
-    ]
+    # A job's hosts may know their meeting point by different names, so jobs of one size are counted together.
+    jobs: dict[int, Counter[int]] = defaultdict(Counter)
+    for _, size, rank in {
+        (f.process.job, f.process.world_size, f.process.rank) for f in dump.folders if f.events or f.capped
+    }:
+        jobs[size][rank] += 1
+    gaps = []
+    for size, ranks in sorted(jobs.items()):
+        most = max(ranks.values())
+        if (absent := next((rank for rank in range(size) if ranks[rank] < most), None)) is not None:
+            cause = f"of a job's {size} ranks, rank {absent} did not record any call"
+            gaps.append(f"{dump.path}: {cause}. Copy every host's folders into the dump")
+    return gaps
 
 
 def merge_engine_ranks(events: Sequence[Event]) -> tuple[list[Event], list[str]]:

@@ -49,11 +49,10 @@ def capture_command(dumps: Sequence[Dump]) -> str:
     """The commands that capture the same run with every value."""
     commands = []
     for dump in sorted(dumps, key=lambda dump: min(folder.process.started for folder in dump.folders)):
-        if (recipe := dump.path / RECIPE_FILE).is_file():
-            commands.append(["paritycheck", "dump", str(recipe), "--values", "all"])
-        else:
-            first = min(dump.folders, key=lambda folder: folder.process.started)
-            commands.append(["paritycheck", "dump", "--values", "all", "--", *first.process.command])
+        first = min(dump.folders, key=lambda folder: folder.process.started)
+        recipe = dump.path / RECIPE_FILE
+        words = [str(recipe)] if recipe.is_file() else dump.command or ["--", *first.process.command]
+        commands.append(["paritycheck", "dump", "--values", "all", *words])
     return " && ".join(dict.fromkeys(map(shlex.join, commands)))
 
 
@@ -116,11 +115,8 @@ def coverage(groups: Sequence[Group], step_pairs: Sequence[StepPair]) -> Coverag
 
 
 def failures(sides: tuple[str, str], judgement: Judgement, runs: Sequence[tuple[Run, Run]]) -> tuple[str, ...]:
-    reasons = [
-        f"{len(rows)} {side} rows have no partner"
-        for side, rows in zip(sides, (judgement.unpaired, judgement.unpaired_right), strict=True)
-        if rows
-    ]
+    counts = len(judgement.unpaired), len(judgement.unpaired_right)
+    reasons = [f"{count} {side} rows have no partner" for side, count in zip(sides, counts, strict=True) if count]
     if judgement.missing_branches:
         reasons.append(f"{len(judgement.missing_branches)} judged rows lack a CFG branch that the rollout ran")
     events = [row.event for pair in judgement.pairs for row in (pair.left, pair.right)]

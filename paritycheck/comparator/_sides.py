@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from paritycheck.comparator._rows import rows_of, timestep_of
 from paritycheck.dump._fingerprints import row_keys
@@ -80,21 +79,24 @@ def _split(dump: Dump, default: Side | None) -> Sides:
 def _sampling_calls(folder: Folder) -> set[Event]:
     """The calls of a sampler that lives in the trainer's process, as in flow_grpo.
 
-    A sampler runs without grad, and reaches latents that nobody has seen as the timestep falls. A recompute of old
-    log-probs or a reference pass only revisits latents. Where the step is tapped, it settles the matter.
+    A sampler runs without grad, and goes from the highest timestep down through latents that nobody has seen. A
+    recompute of old log-probs or a reference pass only revisits latents. A tapped step settles the matter.
     """
-    sampled: set[Event] = set()
+    stretches = _stretches(folder)
+    timesteps = {visit.timestep for stretch in stretches for visit in stretch}
+    top = max((timestep for timestep in timesteps if timestep is not None), default=None)
+    sampled = [visit for stretch in stretches for visit in stretch if visit.drew]
     seen: set[int] = set()
-    for stretch in _stretches(folder):
-        fresh = []
+    for stretch in stretches:
         for visit in stretch:
-            fresh.append(not visit.keys <= seen)
+            visit.fresh = not visit.keys <= seen
             seen |= visit.keys
-        sampled.update(call for visit in stretch if visit.drew for call in visit.calls)
-        for (before, after), is_fresh in zip(pairwise(stretch), fresh[1:], strict=True):
-            if is_fresh and not (before.scored or after.scored) and _falls(before.calls[0], after.calls[0]):
-                sampled.update(before.calls + after.calls)
-    return {call for call in sampled if call.record.side is None}
+        chains = [c for c in _chains(stretch) if c[0].timestep == top and len(c) >= min(3, max(2, len(timesteps)))]
+        own = [visit for chain in chains for visit in chain]
+        # Shuffled rows fall in order now and then, by chance.
+        if sum(visit.fresh for visit in own) >= 0.75 * sum(visit.fresh for visit in stretch):
+            sampled += own
+    return {call for visit in sampled for call in visit.calls if call.record.side is None}
 
 
 @dataclass
@@ -103,6 +105,8 @@ class _Visit:
 
     keys: set[int]
     calls: list[Event]
+    timestep: float | None
+    fresh: bool = False
     drew: bool = False
     scored: bool = False
 
@@ -122,7 +126,7 @@ def _stretches(folder: Folder) -> list[list[_Visit]]:
             if visits and visits[-1].keys == keys and _continues(visits[-1], event):
                 visits[-1].calls.append(event)
             else:
-                visits.append(_Visit(keys, [event]))
+                visits.append(_Visit(keys, [event], _timestep(event)))
     return stretches
 
 
@@ -130,13 +134,20 @@ def _continues(visit: _Visit, event: Event) -> bool:
     """Another branch of the same step, and not a second pass over it."""
     first = visit.calls[0]
     same_model = (first.record.instance, first.record.adapters) == (event.record.instance, event.record.adapters)
-    return same_model and not (visit.drew or visit.scored) and _timestep(first) == _timestep(event)
+    return same_model and not (visit.drew or visit.scored) and visit.timestep == _timestep(event)
 
 
 def _timestep(event: Event) -> float | None:
     return timestep_of(rows_of([event])[0])
 
 
-def _falls(before: Event, after: Event) -> bool:
-    first, second = _timestep(before), _timestep(after)
-    return first is None or second is None or second < first
+def _chains(stretch: list[_Visit]) -> list[list[_Visit]]:
+    """Runs of falling timesteps that reach some new latent."""
+    chains: list[list[_Visit]] = []
+    for visit in (visit for visit in stretch if not visit.scored):
+        before = chains[-1][-1].timestep if chains else None
+        if chains and (before is None or visit.timestep is None or visit.timestep < before):
+            chains[-1].append(visit)
+        else:
+            chains.append([visit])
+    return [chain for chain in chains if any(visit.fresh for visit in chain)]

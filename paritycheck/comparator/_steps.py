@@ -157,4 +157,7 @@ def _judge(pair: StepPair, site: str) -> tuple[tuple[Stored, Stored], bool] | No
     # These two have more than one right reading.
     if site in (STD, NEXT) and (values := pair.values(site)) is not None:
         return (ours, theirs), same_bits(*values)
+    if site == NEXT and pair.right.site(DRAWN) is None and pair.right.event.record.drew != pair.left.event.record.drew:
+        # A budget has dropped the values, and without them the sampler's own rounding cannot be allowed for.
+        return None
     return (ours, theirs), False

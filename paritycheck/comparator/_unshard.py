@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 from msgspec.structs import replace
 
-from paritycheck.comparator._joining import join
+from paritycheck.comparator._joining import Joined, join
 from paritycheck.comparator._matching import JUDGED_ROLES, Rename, family_renames, site_name
 from paritycheck.comparator._ranks import Sharded, borrow, flat_table
 from paritycheck.comparator._rows import Pair, Row
@@ -28,6 +28,14 @@ class Assembled(Event):
 
     # The lengths of the shards that were joined, which a rank may have concatenated with others.
     segments: set[int] = field(default_factory=set)
+
+    def keep_outcome(self, site: str, joined: Joined | None) -> None:
+        if joined is None:
+            self.unjoined.append(site)
+        elif joined.disagree:
+            self.disagreeing.append(site)
+        if joined is not None and joined.suspects:
+            self.suspects[site] = joined.suspects
 
     def ranks(self, places: tuple[int, ...]) -> str:
         events = [event for line in self.grid for event in line]
@@ -81,19 +89,12 @@ def _assemble(row: Row, event: Sharded, rename: Rename, references: dict[str, St
         tensor: Stored | None = event.tensor(row.index, index)
         grid = [[part for rank in line if (part := rank.site(row.index, slot.site))] for line in event.grid]
         if key in references and all(len(parts) == len(event.grid[0]) for parts in grid):
-            if both_sharded:
-                tensor, disagree, suspects = _join_alone(grid, references[key]), False, ()
-            else:
-                joined = join(grid, references[key], whole.segments)
-                tensor, disagree, suspects = (
-                    (joined.tensor, joined.disagree, joined.suspects) if joined else (None, False, ())
-                )
+            joined = _join_alone(grid, references[key]) if both_sharded else join(grid, references[key], whole.segments)
+            tensor = joined.tensor if joined else None
             if tensor is not None and len(tensor.shape) == len(grid[0][0].shape):
                 whole.segments |= {a for a, b in zip(grid[0][0].shape, tensor.shape, strict=True) if a != b}
             if slot.role in JUDGED_ROLES:
-                whole.unjoined += [key] * (tensor is None)
-                whole.disagreeing += [key] * disagree
-                whole.suspects |= {key: suspects} if suspects else {}
+                whole.keep_outcome(key, joined)
         if tensor is not None:
             borrow(event.folder, tensor)
             slots.append(replace(slot, shape=tensor.shape, dtype=tensor.dtype))
@@ -103,12 +104,12 @@ def _assemble(row: Row, event: Sharded, rename: Rename, references: dict[str, St
     return Row(whole, 0, row.key)
 
 
-def _join_alone(grid: list[list[Stored]], other: Stored) -> Stored | None:
+def _join_alone(grid: list[list[Stored]], other: Stored) -> Joined | None:
     """With no whole tensor on either side, the cut is where the parts' shapes differ, or else the usual one."""
     first = grid[0][0]
     parts = [part for line in grid for part in line]
     if all(part.equals(first) for part in parts):
-        return first
+        return Joined(first)
     if len(first.shape) != len(other.shape) or len(first.shape) < 2 or (len(grid) > 1 and len(grid[0]) > 1):
         return None
     by_tokens = len(grid) > 1
@@ -122,5 +123,4 @@ def _join_alone(grid: list[list[Stored]], other: Stored) -> Stored | None:
     tokens = zip(*(np.moveaxis(value, dim, 0) for value in values), strict=False)
     shared = sum(1 for _ in takewhile(lambda same: len({token.tobytes() for token in same}) == 1, tokens)) * by_tokens
     length = sum(part.shape[dim] for part in parts) - shared * (len(parts) - 1)
-    joined = join(grid, Stored(first.dtype, (*first.shape[:dim], length, *first.shape[dim + 1 :]), 0, first.folder))
-    return joined and joined.tensor
+    return join(grid, Stored(first.dtype, (*first.shape[:dim], length, *first.shape[dim + 1 :]), 0, first.folder))

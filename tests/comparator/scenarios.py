@@ -270,6 +270,7 @@ combined("critic_and_a_fault", "critic_steps_first", "weight_other")
 combined("weight_rounded_digests_only", "weight_rounded", "digests_only")
 combined("kernel_digests_only", "norm_rounds_twice", "digests_only")
 combined("kernel_with_ops", "norm_rounds_twice", "with_ops")
+combined("trainer_alone", "other_passes", "untapped")
 combined("clean_again", "clean")
 
 

@@ -41,7 +41,7 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 
-def copy_events(source, target, keep):
+def copy_events(source, target, keep, **changes):
     """Copy the records for which keep(record, the latest call) holds."""
     for folder in open_dump(source).folders:
         writer, call = Writer(target, folder.process), None
@@ -57,5 +57,8 @@ def copy_events(source, target, keep):
                 values = {one.digest: as_bytes(value) for one in stored if (value := one.load()) is not None}
                 layout = record.layout and writer.layout(event.layout)
                 writer.record(
-                    replace(record, seq=writer.seq, layout=layout, weights=None), event.digests, event.sketches, values
+                    replace(record, seq=writer.seq, layout=layout, weights=None, **changes),
+                    event.digests,
+                    event.sketches,
+                    values,
                 )

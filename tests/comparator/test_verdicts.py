@@ -89,6 +89,12 @@ def test_one_side_alone_is_refused(lab, tmp_path):
         compare(tmp_path / "train")
 
 
+def test_a_trainers_own_passes_are_not_taken_for_a_rollout(lab, tmp_path):
+    copy_events(lab / "trainer_alone", tmp_path / "train", lambda record, call: call.side == "train", side=None)
+    with pytest.raises(InputError, match="train side alone"):
+        compare(tmp_path / "train")
+
+
 def test_a_dump_is_not_compared_with_itself(judged):
     with pytest.raises(InputError, match="given twice"):
         judged("clean", "clean")

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -100,15 +102,16 @@ def explain(case: Case, step: StepPair, outputs_equal: bool) -> Finding | None:
 def _formulas(pos: np.ndarray, neg: np.ndarray, scale: float, guided: np.ndarray) -> Iterator[tuple[str, float, str]]:
     """The formulas, scales and dtypes that give the guided output's bits."""
     candidates = [float(round(scale))] if np.isfinite(scale) else []
-    for dtype in dict.fromkeys((pos.dtype.name, "float32")):
-        for g in dict.fromkeys((*candidates, *round_numbers(scale))):
-            for name, formula in _FORMULAS.items():
-                with np.errstate(all="ignore"):
-                    result = formula(
-                        cast(pos, "float32"), cast(neg, "float32"), g, lambda x, d=dtype: cast(cast(x, d), "float32")
-                    )  # type: ignore[misc]
-                if same_bits(result, guided):
-                    yield name, g, short(dtype)
+    dtypes, scales = dict.fromkeys((pos.dtype.name, "float32")), dict.fromkeys((*candidates, *round_numbers(scale)))
+    for dtype, g, (name, formula) in product(dtypes, scales, _FORMULAS.items()):
+        with np.errstate(all="ignore"):
+            result = formula(cast(pos, "float32"), cast(neg, "float32"), g, partial(_rounded, dtype))
+        if same_bits(result, guided):
+            yield name, g, short(dtype)
+
+
+def _rounded(dtype: str, values: np.ndarray) -> np.ndarray:
+    return cast(cast(values, dtype), "float32")
 
 
 def _finding(

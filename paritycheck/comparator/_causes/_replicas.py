@@ -8,8 +8,8 @@ from paritycheck.comparator._unshard import Assembled
 from paritycheck.comparator._views import View
 
 
-def explain(case: Case, view: View, explained: Collection[str]) -> Iterator[tuple[Finding, int]]:
-    """The first such site on each side, with its position, unless a weight or a setting before it accounts for it."""
+def explain(case: Case, view: View, explained: Collection[str]) -> Iterator[Finding]:
+    """The first such site on each side, unless a weight or a setting before it accounts for it."""
     for side, row in zip(case.sides, (view.pair.left, view.pair.right), strict=True):
         event = row.event
         if not isinstance(event, Assembled):
@@ -21,12 +21,10 @@ def explain(case: Case, view: View, explained: Collection[str]) -> Iterator[tupl
         if any((view.units[path].entered or 0) <= position for path in explained):
             continue
         odd = f"; {event.ranks(event.suspects[site])} is the odd one" if site in event.suspects else ""
-        finding = Finding(
+        yield Finding(
             cause="input-value" if site.startswith("input.") else "unknown",
             site=site.partition("[")[0],
             confidence="likely",
             summary=f"The {side} ranks should each hold this tensor, and they disagree{odd}.",
             fix="Check that every rank has the same code, hooks, weights and inputs.",
         )
-        # It outranks any rounding that sharding causes before it.
-        yield finding, 0

@@ -30,7 +30,7 @@ def explain_sigmas(case: Case, step: StepPair) -> Finding:
         elif (relation := relate(tables[0], tables[1])) is not None:
             summary += f" {relation.sentence(case.sides)}"
         elif len(tables[0]) != len(tables[1]):
-            summary += f" The tables have {case.both(*map(len, tables))} entries."
+            summary += f" The tables have {case.both(len(tables[0]), len(tables[1]))} entries."
         elif shifts[0] and shifts[1] and abs(shifts[0] / shifts[1] - 1) > 0.005:
             summary += f" The fitted shift is {case.both(f'{shifts[0]:.3g}', f'{shifts[1]:.3g}')}."
     return _finding(
