@@ -1,15 +1,42 @@
 """Dtypes by their torch names, and casts that round as torch does."""
 
-import ml_dtypes
+from collections.abc import Iterator, Mapping
+from functools import cache
+
 import numpy as np
 
 _NUMPY = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 _NUMPY += ["float16", "float32", "float64", "complex64", "complex128"]
 _ML = ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
-DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in _NUMPY}
-DTYPES |= {name: np.dtype(getattr(ml_dtypes, name)) for name in _ML}
 
 _SHORT = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+@cache
+def _dtype(name: str) -> np.dtype:
+    if name in _NUMPY:
+        return np.dtype(name)
+    if name not in _ML:
+        raise KeyError(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+class _Dtypes(Mapping[str, np.dtype]):
+    """Importing ml_dtypes 0.7 takes longer than comparing two equal dumps, so it waits until a value needs it."""
+
+    def __getitem__(self, name: str) -> np.dtype:
+        return _dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NUMPY + _ML)
+
+    def __len__(self) -> int:
+        return len(_NUMPY + _ML)
+
+
+DTYPES = _Dtypes()
 
 
 def short(dtype: str) -> str:
@@ -23,6 +50,10 @@ def is_float(dtype: str) -> bool:
 
 def epsilon(dtype: str) -> float:
     """The distance from 1 to the next value."""
+    if dtype in _NUMPY:
+        return float(np.finfo(dtype).eps)
+    import ml_dtypes
+
     return float(ml_dtypes.finfo(DTYPES[dtype]).eps)
 
 
