@@ -15,7 +15,7 @@ MAX_CHARACTERS = 60_000
 # An underscore within a word is inert, and site names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+#=]|(?<=^\d)[.)]")
 # GitHub makes links and mentions of these even when they are escaped, though not inside code.
-_LINKED = re.compile(r"(\S*(?:@|://|www\.|#\d)\S*)")
+_LINKED = re.compile(r"(?<!\S)(\S*(?:@|://|www\.|#\d)\S*)")
 
 
 def render(result: Result) -> str:

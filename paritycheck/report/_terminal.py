@@ -14,6 +14,8 @@ TABLE_ROWS = 8
 FINDINGS_SHOWN = 8
 REASONS_ON_TOP = 2
 NARROWEST_NAME = 16
+# Wrapping one endless word takes quadratic time.
+MAX_TEXT = 4000
 
 # SGR codes.
 _BOLD = "1"
@@ -54,7 +56,7 @@ def render(result: Result, width: int = WIDTH, colour: bool = False) -> str:
 
 def _wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
     wrapper = textwrap.TextWrapper(width, first, rest, break_on_hyphens=False)
-    return wrapper.wrap(printable(text)) or [""]
+    return wrapper.wrap(printable(text[:MAX_TEXT]) + "..." * (len(text) > MAX_TEXT)) or [""]
 
 
 def _item_body(item: Item, width: int) -> Iterator[str]:

@@ -155,6 +155,11 @@ def test_junit_follows_the_verdict(tmp_path, right, failures, errors):
     assert (len(suite.findall("*/failure")), len(suite.findall("*/error"))) == (failures, errors)
 
 
+def test_an_endless_name_does_not_stall_a_report():
+    result = Result(failures=("x" * 5_000_000,))
+    assert all(len(report.render(result)) < 10_000 for report in (_terminal, _markdown))
+
+
 def test_markdown_fits_a_comment():
     finding = Finding(cause="unknown", site="x", confidence="likely", summary="word " * 200, fix="none")
     sites = (Site(site="x", compared=1, bit_exact=0),)
