@@ -26,6 +26,14 @@ def _listed(items: list[str]) -> str:
     return ", ".join(items[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
+def _unlike_a_dit(name: str) -> tuple[bool, bool]:
+    """A process builds dozens of classes, and the list is cut short."""
+    module, _, cls = name.rpartition(".")
+    is_model = any(word in cls for word in ("Model", "DiT", "Transformer", "Net"))
+    is_library = module.startswith(("transformers.", "diffusers.", "sglang.", "peft."))
+    return is_library and not is_model, module.startswith("transformers.")
+
+
 def summary(dump: Dump) -> str:
     kinds = Counter(event.record.kind for folder in dump.folders for event in folder.events)
     processes = sum(bool(folder.events) for folder in dump.folders)
@@ -65,7 +73,7 @@ def nothing_captured(dump: Dump, capture: Capture) -> str:
     lines.append("Processes that imported torch, and the model classes that they built:")
     for folder in sorted(dump.folders, key=lambda folder: not folder.classes)[:_MAX_LISTED]:
         lines.append(f"  pid {folder.process.pid}: {' '.join(shlex.join(folder.process.command).split())[:100]}")
-        lines.append(f"    {_listed(folder.classes) or 'none'}")
+        lines.append(f"    {_listed(sorted(folder.classes, key=_unlike_a_dit)) or 'none'}")
         lines += [f"    {note}" for note in folder.notes]
     if len(dump.folders) > _MAX_LISTED:
         lines.append(f"  and {len(dump.folders) - _MAX_LISTED} more processes")

@@ -126,7 +126,8 @@ class Call:
         if node.returns_bias and isinstance(result, tuple):
             result = result[0]
         if len(node.paths) == 1:
-            for site, tensor in named_tensors(node.paths[0] + suffix, result):
+            name = node.paths[0] + suffix
+            for site, tensor in ((name, result),) if type(result) is Tensor else named_tensors(name, result):
                 self.sheet.add(site, "output", node.paths[0], tensor, self._keep)
             return
         with unobserved():

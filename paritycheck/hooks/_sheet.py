@@ -13,8 +13,9 @@ from torch import Tensor
 from paritycheck.dump._fingerprints import SKETCH_SIZE, digest, key_fraction, row_keys, sketch_positions
 from paritycheck.dump._schema import Layout, Module, Scalar, Slot
 from paritycheck.hooks import _device
+from paritycheck.hooks._forms import form_of
 from paritycheck.hooks._state import State, note
-from paritycheck.hooks._tensors import dense, dtype_name, has_memory, memory, on_host, plain, unobserved
+from paritycheck.hooks._tensors import dense, has_memory, memory, on_host, plain, unobserved
 
 # Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
 TINY = 1024
@@ -71,29 +72,28 @@ class Sheet:
         whole: bool = False,
     ) -> None:
         """Record a tensor now, since a later operator may overwrite it. `whole` says that it has no rows."""
-        tensor = plain(given)
-        if tensor is None or not has_memory(tensor):
+        tensor = given if type(given) is Tensor else plain(given)
+        form = None if tensor is None else form_of(tensor)
+        if tensor is None or form is None or not has_memory(tensor):
             note(f"{site} was left out: a {type(given).__name__} with no dense elements in this process")
             return
-        # An inference tensor has no version, so nothing proves that it is unchanged.
-        version = None if tensor.is_inference() else tensor._version
-        slots, shape = self._slots, tensor.shape or (1,)
+        slots, length = self._slots, form.shape[0]
         first = len(slots)
-        if shape[0] == self.batch and not whole:
+        if length == self.batch and not whole:
             splits: tuple[bool, ...] = (True,)
-        elif self.batch > 1 and shape[0] and shape[0] % self.batch == 0 and not whole:
+        elif self.batch > 1 and length and length % self.batch == 0 and not whole:
             splits = (False, True)
         else:
             splits = (False,)
-        packed = dense(tensor)
+        packed = tensor if form.dense else dense(tensor)
         for split in splits:
-            slots.append((site, role, module, tensor.dtype, shape, tensor.stride(), split, from_dtypes))
-            if _device.hashes_on_device(packed):
+            slots.append((site, role, module, form, split, from_dtypes))
+            if form.hashed_on_device:
                 self._read_later(packed, split, keep)
             else:
-                self._read(packed if packed.is_cpu else on_host(packed), split, keep)
-        if version is not None:
-            self._seen[id(tensor)] = (weakref.ref(tensor), version, range(first, len(slots)))
+                self._read(packed if form.on_host else on_host(packed), split, keep)
+        if form.versioned:
+            self._seen[id(tensor)] = (weakref.ref(tensor), tensor._version, range(first, len(slots)))
 
     def add_argument(self, site: str, module: str, tensor: Tensor, keep: bool) -> None:
         """Refer to an earlier slot where this is its tensor, unchanged."""
@@ -186,14 +186,14 @@ class Sheet:
                 site, module, source = entry
                 slot = replace(slots[source], site=site, role="argument", module=module, source=source, from_dtypes=())
             else:
-                site, role, module, dtype, shape, strides, split, from_dtypes = entry
+                site, role, module, form, split, from_dtypes = entry
                 slot = Slot(
                     site=site,
                     role=role,
                     module=module,
-                    dtype=dtype_name(dtype),
-                    shape=(shape[0] // self.batch, *shape[1:]) if split else tuple(shape),
-                    strides=strides or (1,),
+                    dtype=form.dtype,
+                    shape=(form.shape[0] // self.batch, *form.shape[1:]) if split else form.shape,
+                    strides=form.strides,
                     split=split,
                     from_dtypes=from_dtypes,
                 )

@@ -17,6 +17,7 @@ unobserved = torch._C._DisableTorchDispatch
 _PLAIN = (Tensor, torch.nn.Parameter)
 # Slicing one view of all addresses costs a tenth of making a view for each tensor. Python refuses a view at null.
 _ADDRESSES = memoryview((ctypes.c_char * (2**62)).from_address(1)).cast("B").toreadonly()
+_BEYOND_OFFSETS = 1 << 42
 _MAX_DEPTH = 4
 _MAX_TEXT = 200
 
@@ -56,12 +57,20 @@ def plain(tensor: Any) -> Tensor | None:
     return None if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided else tensor
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def dense(tensor: Tensor) -> Tensor:
     """The same elements, laid out in C order."""
-    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if is_dense(tensor):
         return tensor
     with unobserved():
-        return tensor.detach().resolve_conj().resolve_neg().contiguous()
+        tensor = tensor.detach()
+        if tensor.dim() == 3 and len(tensor) == 1:
+            # On a CPU, torch transposes in blocks only what has two dimensions.
+            return tensor[0].clone(memory_format=torch.contiguous_format)[None]
+        return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -73,7 +82,8 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def has_memory(tensor: Tensor) -> bool:
     """Sharding and offloading free a tensor's storage and leave its shape: it then lies at its offset from null."""
-    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0
+    start = tensor.data_ptr()
+    return start > _BEYOND_OFFSETS or start > tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0
 
 
 def memory(tensor: Tensor) -> memoryview:

@@ -71,12 +71,12 @@ def test_a_stack_that_samples_in_its_own_process_with_an_ema_and_a_second_dit(tm
         import copy, torch
         from tests.hooks.support import sd3, sd3_inputs
 
-        model, other = sd3(), sd3(lora=False)
+        model, other = sd3().bfloat16(), sd3(lora=False).bfloat16()
         ema = copy.deepcopy(model)
         optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
         for seed in range(2):
-            inputs = sd3_inputs(seed=seed)
-            where = inputs["timestep"], inputs["hidden_states"]
+            inputs = {name: tensor.bfloat16() for name, tensor in sd3_inputs(seed=seed).items()}
+            where = inputs["timestep"], inputs["hidden_states"].float()
             with torch.no_grad():
                 following = step(None, model(**inputs).sample, *where)[0].bfloat16().float()
             step(None, model(**inputs).sample, *where, prev_sample=following)[1].sum().backward()

@@ -61,7 +61,7 @@ def test_a_call_recorded_on_the_device_is_the_same_record_with_one_wait(tmp_path
         tmp_path,
         """
         from paritycheck import attach
-        from paritycheck.hooks import _state
+        from paritycheck.hooks import _forms, _state
         from tests.hooks.support import Toy, events, sites, toy_inputs, weights
 
         model, inputs, waits = Toy().to(device), [each.to(device) for each in toy_inputs(batch=3)], []
@@ -70,6 +70,7 @@ def test_a_call_recorded_on_the_device_is_the_same_record_with_one_wait(tmp_path
         for rows in (1.0, 0.7):
             for where in ("host", "device"):
                 _device.hashes_on_device = lambda tensor: where == "device"
+                _forms.forms.clear()
                 attach(model, f"{where}{rows}", values="all", rows=rows, sites=["blocks.0*"])
                 model(*inputs)
                 waits.clear()

@@ -79,6 +79,17 @@ def test_rows_broadcast_cond_lists_and_odd_dtypes(out):
     assert all(holds(call, f"input.{name}", tensor.resolve_conj()) for name, tensor in odd.items())
 
 
+def test_a_tensor_with_no_dense_elements_is_left_out_and_noted(out):
+    model, freed = Anything(), torch.ones(4, 4)[2:]
+    freed.untyped_storage().resize_(0)
+    attach(model, out)
+    odd = {"freed": freed, "meta": torch.ones(2, device="meta"), "sparse": torch.eye(2).to_sparse()}
+    model(torch.ones(2, 4), **odd)
+    (call,) = events(out)
+    assert sites(call) == ["input.hidden_states", "output"]
+    assert [note.split()[0] for note in call.folder.notes] == [f"input.{name}" for name in odd]
+
+
 def test_outputs_are_recorded_as_forward_hooks_leave_them(out):
     model, inputs = Toy(), toy_inputs()
     model.embed.register_forward_hook(lambda module, args, output: output + 1)
