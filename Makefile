@@ -33,7 +33,7 @@ test-extended: setup
 
 # Each release goes into a folder of its own, which its tests put first on PYTHONPATH.
 .venv/sglang-%: | $(STAMP)
-	$(BIN)/pip install --quiet --no-deps --target $@ sglang==$* blake3 cloudpickle meteorjson
+	$(BIN)/pip install --quiet --no-deps --target $@ sglang==$* blake3 cloudpickle meteorjson scipy
 
 test-versions: .venv/sglang-0.5.21 .venv/sglang-1.0.1
 	$(BIN)/pytest -m versions

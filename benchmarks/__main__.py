@@ -126,7 +126,7 @@ def capture_table() -> Table:
 
     yield "Forward of a 6-block SD3 of width 256", "Against a plain forward", "Target"
     for case, ratio in capture.measure().items():
-        target = "" if "sglang" in case else "2x" if "all" in case.split() else "1.15x"
+        target = "" if "sglang" in case else "2x" if "--values" in case else "1.15x"
         yield case, f"{ratio:.2f}x", target
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import multiprocessing
 import shutil
 import statistics
@@ -12,8 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 25
-IMAGE_TOKENS, TEXT_TOKENS = 256, 154
+ROUNDS = 15
+TEXT_TOKENS = 154
 
 
 def _dit() -> Any:
@@ -32,11 +33,11 @@ def _dit() -> Any:
     ).eval()
 
 
-def _seconds(dit: Any) -> float:
+def _seconds(dit: Any, image_tokens: int) -> float:
     """One forward. The inputs are new each time, so that no value is skipped as already stored."""
     import torch
 
-    side = 2 * round(IMAGE_TOKENS**0.5)
+    side = 2 * round(image_tokens**0.5)
     inputs = (
         torch.randn(1, 16, side, side),
         torch.randn(1, TEXT_TOKENS, 256),
@@ -48,9 +49,9 @@ def _seconds(dit: Any) -> float:
     return time.perf_counter() - start
 
 
-def _ratio(plain: Any, watched: Any) -> float:
+def _ratio(plain: Any, watched: Any, image_tokens: int) -> float:
     """The two take turns, so that both meet the same noise. The first rounds read the weights and warm the caches."""
-    ratios = [_seconds(watched) / _seconds(plain) for _ in range(ROUNDS + 3)]
+    ratios = [_seconds(watched, image_tokens) / _seconds(plain, image_tokens) for _ in range(ROUNDS + 3)]
     return statistics.median(ratios[3:])
 
 
@@ -93,10 +94,11 @@ def _measure_here() -> dict[str, float]:
     }
     ratios = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, (watching, mode) in cases.items():
+        # Images of 256 and of 512 pixels a side.
+        for tokens, (name, (watching, mode)) in itertools.product((256, 1024), cases.items()):
             watched, folder = copy.deepcopy(plain), Path(scratch, "dump")
             with watching(watched, folder), mode():
-                ratios[name] = _ratio(plain, watched)
+                ratios[f"{name}, {tokens} image tokens"] = _ratio(plain, watched, tokens)
             shutil.rmtree(folder)
     return ratios
 
@@ -109,4 +111,4 @@ def measure() -> dict[str, float]:
 
 if __name__ == "__main__":
     for case, ratio in measure().items():
-        print(f"{case:32} {ratio:.2f} times a plain forward")
+        print(f"{case:52} {ratio:.2f} times a plain forward")

@@ -37,6 +37,7 @@ class Relation:
         )
 
 
+@np.errstate(all="ignore")
 def relate(left: np.ndarray, right: np.ndarray) -> Relation | None:
     """The simplest operation that turns one tensor into the other."""
     if left.size != right.size or same_bits(left, right) or "c" in (left.dtype.kind, right.dtype.kind):

@@ -1,5 +1,6 @@
 """The digest that decides equality, and the sketch that pairs rows."""
 
+import struct
 from functools import lru_cache
 
 import numpy as np
@@ -21,7 +22,7 @@ def digest(data: memoryview) -> int:
         return xxh3_64_intdigest(data)
     parts = [xxh3_64_intdigest(data[start : start + CHUNK]) for start in range(0, last, CHUNK)]
     parts.append(xxh3_64_intdigest(data[last:]))
-    return xxh3_64_intdigest(np.array(parts, dtype="<u8").tobytes())
+    return xxh3_64_intdigest(struct.pack(f"<{len(parts)}Q", *parts))
 
 
 def as_bytes(values: np.ndarray) -> np.ndarray:

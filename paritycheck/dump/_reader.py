@@ -25,6 +25,7 @@ Progress = Callable[[str, int, int], None]
 
 MAX_JSON_BYTES = 64 << 20
 _RECORD_NAME = re.compile(r"\d{8,}\.safetensors")
+_NOT_STARTED = "a process could not start its capture"
 _AGAIN = "Copy the dump again, or capture a new one."
 
 
@@ -65,6 +66,8 @@ class Table:
     layout: Layout
     columns: np.ndarray
     width: int
+    # Tables that the comparator has made from this one.
+    derived: dict[tuple, "Table"] = field(default_factory=dict)
 
     @staticmethod
     def of(layout: Layout) -> "Table":
@@ -144,8 +147,8 @@ class Folder:
     path: Path
     process: Process
     events: list[Event] = field(default_factory=list)
-    # Values that exist in memory alone, such as those put together from shards.
-    assembled: dict[int, np.ndarray] = field(default_factory=dict)
+    # How to make the values that are in no file, such as those put together from shards.
+    assembled: dict[int, Callable[[], np.ndarray]] = field(default_factory=dict)
     _weights: dict[str, tuple[Weight, ...]] = field(default_factory=dict)
     _recent: dict[Path, TensorFile] = field(default_factory=dict)
 
@@ -176,7 +179,7 @@ class Folder:
     def value(self, wanted: int, likely_file: Path | None) -> np.ndarray | None:
         """The bytes with this digest. A process stores each value once, in the first file that had it."""
         if wanted in self.assembled:
-            return self.assembled[wanted]
+            return self.assembled[wanted]()
         name = f"{wanted:016x}"
         if likely_file is not None and name in (file := self._open(likely_file)).items:
             place = (file.path, *file.span(name))
@@ -209,6 +212,12 @@ class Dump:
     # Why some of the run is missing from the dump; empty for a whole one.
     gaps: list[str]
 
+    @property
+    def command(self) -> list[str] | None:
+        """The words that make `paritycheck dump` capture the same command again."""
+        path = self.path / schema.COMMAND_FILE
+        return _decode(path, _read_small(path), list[str]) if path.is_file() else None
+
 
 def process_folders(path: Path) -> list[Path]:
     """The process folders at or below a path, so that dumps merge by being copied into one folder."""
@@ -235,7 +244,7 @@ def open_dump(path: Path, progress: Progress = no_progress) -> Dump:
     names = {folder: sorted(filter(_RECORD_NAME.fullmatch, os.listdir(folder))) for folder in process_folders(path)}
     total, done = sum(map(len, names.values())), 0
     tables: dict[str, Table] = {}
-    folders, gaps = [], [f"{marker}: a process could not start its capture" for marker in _run_failures(path)]
+    folders, gaps = [], [f"{marker}: {' '.join(_lines(marker)) or _NOT_STARTED}" for marker in _run_failures(path)]
     for folder_path, files in names.items():
         folder = Folder(folder_path, _read_process(folder_path / schema.PROCESS_FILE))
         for name in files:

@@ -11,6 +11,7 @@ CLASSES_FILE = "classes.txt"
 NOTES_FILE = "notes.txt"
 METRICS_FILE = "metrics.jsonl"
 RECIPE_FILE = "recipe.toml"
+COMMAND_FILE = "command.json"
 # The state of a capture is a file's suffix, since a rename succeeds on a full disk.
 WHOLE, CAPPED, INCOMPLETE = ".ok", ".capped", ".incomplete"
 STATUS_STEM = "status"
