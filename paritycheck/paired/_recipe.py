@@ -84,6 +84,8 @@ def _read(source: str) -> Settings:
     if not path.exists():
         raise InputError(f"{source} is neither a file nor a built-in recipe. The built-in ones are {', '.join(names)}.")
     table = read_toml(path)
+    if not table:
+        raise InputError(f"{source} sets no key. Fill it in, or name a built-in recipe such as {DEFAULT_RECIPE}.")
     if table.get("format", 1) != 1:
         raise InputError(f"{source} has format {table['format']!r}; this release reads 1. Upgrade paritycheck.")
     return _anchor_model(_flatten(table, source), path.parent)

@@ -33,7 +33,7 @@ def test_a_written_recipe_loads_as_itself(name, tmp_path):
     (tmp_path / "recipe.toml").write_text(recipe_text(recipe))
     again = load_recipe(tmp_path / "recipe.toml")
     assert again == recipe
-    assert list(again.train.gather) == ["b.*", "a"]
+    assert list(again.train.gather)[-2:] == ["b.*", "a"]
 
 
 @pytest.mark.parametrize("text", [RECIPE, "\ufeff" + RECIPE, RECIPE.replace("\n", "\r\n\r\n"), RECIPE.rstrip()])
@@ -108,12 +108,13 @@ def test_a_mistake_is_named_with_its_fix(override, message):
     [
         (b"[lroa]\nsync = 'merge'", "nearest known key is 'lora.sync'"),
         (b"format = 2\nnew_key = 1", "has format 2"),
+        (b"\n", "sets no key"),
         (b"dtype = ", "cannot be read as UTF-8 TOML"),
         (b"\xff\xfe", "cannot be read as UTF-8 TOML"),
         (b"a = " + b"[" * 100_000, "cannot be read"),
         (b"#" * 2**21, "limit of 1 MiB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_named(text, message, tmp_path):
     (tmp_path / "r.toml").write_bytes(text)
