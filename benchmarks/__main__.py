@@ -71,9 +71,9 @@ def ours(paths: tuple[Path, Path], size: Size, repeats: int = 3) -> Cost:
 
 def sglang(paths: tuple[Path, Path], size: Size) -> Cost:
     """It passes a difference of one ULP."""
-    options = ["--baseline-path", paths[1], "--target-path", paths[0], "--report-path", "", "--output-format", "json"]
+    options = ["--baseline-path", paths[1], "--target-path", paths[0], "--report-path", ""]
     command = [PYTHON, "-m", "sglang.srt.debug_utils.comparator", *options]
-    return measure(command, 0, rf'"passed":\s*{size[0] * size[1]}\b', repeats=1)
+    return measure(command, 0, rf"(?<!\d){size[0] * size[1]} passed", repeats=1)
 
 
 def compare_table() -> Table:
