@@ -3,14 +3,18 @@
 import os
 import sys
 import traceback
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from paritycheck._errors import InputError
+from paritycheck.commands._align import align
+from paritycheck.commands._compare import compare
 from paritycheck.commands._console import say
+from paritycheck.commands._dump import Command, dump
+from paritycheck.commands._env import env
+from paritycheck.commands._record import record
+from paritycheck.commands._show import show
 
 UNUSABLE = 2
 INTERRUPTED = 130
@@ -35,10 +39,9 @@ def _options(
     """Check that a rollout engine and a trainer compute the same bits, and find out why not."""
 
 
-for name in ("dump", "compare", "record", "align", "show", "env"):
-    if find_spec(f"paritycheck.commands._{name}"):
-        module = import_module(f"paritycheck.commands._{name}")
-        app.command(cls=getattr(module, "Command", None))(getattr(module, name))
+app.command(cls=Command)(dump)
+for command in (compare, record, align, show, env):
+    app.command()(command)
 
 
 def _explain(error: BaseException) -> None:
