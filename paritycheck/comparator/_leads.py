@@ -41,6 +41,9 @@ def merge(leads: list[Lead]) -> tuple[Finding, ...]:
 
 
 def _identity(finding: Finding) -> tuple:
+    if (finding.cause, finding.confidence) == ("input-cast", "likely"):
+        # Where other rows show another value outright, these rows' is merely close.
+        return "input-value", finding.site
     if finding.site.startswith(("input.", "step.")):
         return finding.cause, finding.site
     if finding.cause == "kernel" and finding.settings:

@@ -45,7 +45,9 @@ class StepPair:
             # Trainers return the std with or without sqrt(-dt); take whichever reading is nearer.
             with np.errstate(invalid="ignore"):
                 root = np.sqrt(np.float32(sigmas[0] - sigmas[1]))
-            readings = [(left, right), (left * root, right)]
+            # Not every library rounds a square root correctly.
+            roots = root, np.nextafter(root, np.float32(0)), np.nextafter(root, np.float32(np.inf))
+            readings = [(left, right), *((left * one, right) for one in roots)]
             return min(readings, key=lambda both: relative_distance(*both))
         if (
             site == NEXT

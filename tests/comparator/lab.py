@@ -30,6 +30,8 @@ def sde_step(sigmas, model_output, steps, sample, noise_level, prev_sample=None,
     std = a * torch.sqrt(-dt)
     if variant == "reordered":
         mean = x + (v + a**2 / (2 * sigma) * (x + (1 - sigma) * v)) * dt
+    elif variant == "rough root":
+        std = a * torch.nextafter(torch.sqrt(-dt), torch.ones(1))
     elif variant == "half":
         mean = mean.bfloat16().float()
     elif variant == "cps":

@@ -270,6 +270,8 @@ combined("critic_and_a_fault", "critic_steps_first", "weight_other")
 combined("weight_rounded_digests_only", "weight_rounded", "digests_only")
 combined("kernel_digests_only", "norm_rounds_twice", "digests_only")
 combined("kernel_with_ops", "norm_rounds_twice", "with_ops")
+setting("rough_root", "rollout", variant="rough root")
+combined("bare_std_and_a_rough_root", "bare_std", "rough_root")
 combined("trainer_alone", "other_passes", "untapped")
 combined("clean_again", "clean")
 

@@ -14,6 +14,7 @@ CLEAN = {
     "fp32": (16, 0, 0),
     "digests_only": (16, 0, 0),
     "bare_std": (16, 0, 0),
+    "bare_std_and_a_rough_root": (16, 0, 0),
     "with_ops": (16, 0, 0),
     "joint_on_both_sides": (16, 0, 0),
     "two_rollouts": (32, 0, 0),
