@@ -41,13 +41,6 @@ def split_sides(dumps: Sequence[Dump]) -> list[Sides]:
     return result
 
 
-def sided_calls(dumps: Sequence[Dump]) -> dict[Side, list[Event]]:
-    """Every call but the warm-up, by side."""
-    split = split_sides(dumps)
-    sides: tuple[Side, Side] = ("train", "rollout")
-    return {side: [e for one in split for e in one.events[side] if e.record.kind == "call"] for side in sides}
-
-
 def _calls(dump: Dump) -> list[Event]:
     return [event for folder in dump.folders for event in folder.events if event.record.kind == "call"]
 

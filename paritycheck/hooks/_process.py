@@ -1,10 +1,13 @@
 """Describe this process, and the settings of torch that can change a result's bits."""
 
 import os
+import platform
+import re
 import socket
 import sys
 import time
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
@@ -74,7 +77,12 @@ def _number(variable: str, default: int) -> int:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"cpu {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else device.type
+    if device.type != "cpu":
+        return device.type
+    # Libraries choose their kernels by the model, so two CPUs with one instruction set can round differently.
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"cpu {model[1].strip() if model else platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
 def flags(device: torch.device) -> dict[str, Scalar]:

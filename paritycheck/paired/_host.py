@@ -99,6 +99,7 @@ def _end_with_workers(workers: list[Any]) -> None:
 
 
 def _sampling(recipe: Recipe) -> dict[str, Any]:
+    from sglang.multimodal_gen.configs.sample.sampling_params import QUALITY_LEVELS
     from sglang.multimodal_gen.runtime.platforms import current_platform
 
     rollout = recipe.rollout
@@ -110,7 +111,8 @@ def _sampling(recipe: Recipe) -> dict[str, Any]:
         "num_inference_steps": rollout.steps,
         **dict.fromkeys(replay_of(recipe).guidance_arguments, rollout.guidance_scale),
         # Other tiers fuse operators, which changes their rounding.
-        "quality": "exact",
+        # The strictest level, which 0.5.21 calls "lossless" and later releases "exact".
+        "quality": QUALITY_LEVELS[0],
         "generator_device": current_platform.device_type,
         "save_output": False,
         "rollout": True,
