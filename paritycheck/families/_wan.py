@@ -32,8 +32,20 @@ def _match_rounding(dit: Any) -> None:
     """The engine rounds a norm's output before it modulates it, rotates in half precision, and feeds norm2 in fp32."""
     for block in dit.blocks:
         replace_forward(block, _block)
+    replace_forward(dit.patch_embedding, _patches)
     replace_forward(dit.condition_embedder, _embed)
     replace_forward(dit.norm_out, lambda norm, x: type(norm).forward(norm, x).to(dit.proj_out.weight.dtype))
+
+
+def _patches(conv: Any, video: Any) -> Any:
+    """The engine embeds patches with a matrix product, which now and then rounds unlike the convolution."""
+    from torch.nn.functional import linear
+
+    for dim, size in enumerate(conv.kernel_size, 2):
+        video = video.unfold(dim, size, size)
+    patches = video.movedim(1, 4).flatten(4).contiguous()
+    tokens = linear(patches.flatten(1, 3), conv.weight.flatten(1), conv.bias)
+    return tokens.transpose(1, 2).unflatten(2, patches.shape[1:4])
 
 
 def _embed(embedder: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

@@ -58,8 +58,12 @@ def load_recipe(name_or_path: str | Path | None = None, overrides: Sequence[str]
         )
     defaults = {"autocast": family.autocast, "policy": family.policy, **family.recipe}
     settings = _updated(_flatten(defaults, f"The family {family.name}"), given)
-    if settings.get("dtype") == "fp32" and not settings.get("engine.text_encoder_precisions"):
-        settings["engine.text_encoder_precisions"] = ["fp32"] * family.replay.text_encoders
+    # Without autocast, the engine's DiT cannot take cond of another dtype, and its encoders are bf16 by default.
+    dtype = settings.get("dtype", Recipe().dtype)
+    if (dtype == "fp32" or (dtype == "fp16" and not family.autocast)) and not settings.get(
+        "engine.text_encoder_precisions"
+    ):
+        settings["engine.text_encoder_precisions"] = [dtype] * family.replay.text_encoders
     return _build(settings, source)
 
 

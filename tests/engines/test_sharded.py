@@ -6,18 +6,14 @@ import pytest
 
 from tests.engines.rank_fault import SITE
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.extended]
 
 SMALL = ["train.ranks=1", "rollout.count=1", "rollout.steps=3", "rollout.sde_steps=1", "rollout.prompts=cube"]
 # recipe, its setting, and the cause that a clean run may have, with the words that blame the sharding
 LAYOUTS = [
     pytest.param("flux-fp32", "engine.tp_size=2", "kernel", "sharding itself", id="tp"),
-    pytest.param(
-        "flux-fp32", "engine.ulysses_degree=2", "kernel", "sharding itself", id="sp", marks=pytest.mark.extended
-    ),
-    pytest.param(
-        "sd3-fp32", "engine.cfg_parallel=true", "cfg", "CFG parallelism itself", id="cfg", marks=pytest.mark.extended
-    ),
+    pytest.param("flux-fp32", "engine.ulysses_degree=2", "kernel", "sharding itself", id="sp"),
+    pytest.param("sd3-fp32", "engine.cfg_parallel=true", "cfg", "CFG parallelism itself", id="cfg"),
 ]
 
 

@@ -53,6 +53,7 @@ def test_diffusers_own_rounding_differs_where_the_docs_say(bench, family):
     assert "padding" not in {finding.cause for finding in result.findings}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("recipe", "fault", "site"),
     [

@@ -142,3 +142,10 @@ def test_any_value_gives_a_recipe_that_can_be_written_or_a_refusal(key, value):
 def test_the_process_that_runs_a_recipe_imports_no_torch():
     code = "import sys, paritycheck.paired._align as a, paritycheck.paired._recipe as r; r.load_recipe('ltx2-fp32');"
     subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "precisions"), [("qwen-image-fp16", ("fp16",)), ("flux-fp16", ("fp16", "fp16")), ("sd3-fp16", ())]
+)
+def test_an_fp16_engine_without_autocast_gets_fp16_encoders(name, precisions):
+    assert load_recipe(name).engine.text_encoder_precisions == precisions

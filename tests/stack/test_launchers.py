@@ -47,6 +47,7 @@ def _wait_until_healthy(server, port, log):
     pytest.fail(log.read_text()[-4000:])
 
 
+@pytest.mark.extended
 def test_sglang_serve_gives_its_warm_up_and_its_step_without_debug_mode(work, stack_environment, tmp_path):
     port, log, out = free_port(), tmp_path / "log", tmp_path / "dump"
     programs = Path(sys.executable).parent
