@@ -39,8 +39,7 @@ def main(work, scratch):
     # With no such file Ray asks the cloud's metadata service where it runs, even when usage statistics are off.
     Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ.update(HOME=scratch, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    # Ray gives up after 30 seconds, which a busy machine can exceed.
-    os.environ.update(rollout.ENVIRONMENT, RAY_raylet_start_wait_time_s="180")
+    os.environ.update(rollout.ENVIRONMENT)
     import ray
 
     ray.init(
