@@ -1,7 +1,9 @@
 """The digest that decides equality, and the sketch that pairs rows."""
 
-import struct
+from array import array
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -10,6 +12,8 @@ DIGEST = "xxh3-64k"
 CHUNK = 1 << 16
 SKETCH_SIZE = 256
 
+Chunker = Callable[[memoryview], Sequence[memoryview]]
+
 
 def digest(data: memoryview) -> int:
     """XXH3-64 of the bytes, in chunks that a GPU can hash side by side.
@@ -17,12 +21,19 @@ def digest(data: memoryview) -> int:
     Under two chunks it is plain XXH3-64. Longer data is cut every 64 KiB, the last chunk taking the remainder,
     and the digest is that of the chunks' digests, each as eight little-endian bytes.
     """
-    last = (len(data) // CHUNK - 1) * CHUNK
-    if last <= 0:
-        return xxh3_64_intdigest(data)
-    parts = [xxh3_64_intdigest(data[start : start + CHUNK]) for start in range(0, last, CHUNK)]
-    parts.append(xxh3_64_intdigest(data[last:]))
-    return xxh3_64_intdigest(struct.pack(f"<{len(parts)}Q", *parts))
+    cut = chunker(len(data))
+    return xxh3_64_intdigest(data) if cut is None else join_chunks([*map(xxh3_64_intdigest, cut(data))])
+
+
+@lru_cache(maxsize=256)
+def chunker(size: int) -> Chunker | None:
+    """What cuts data of this size into its chunks; None where it is hashed whole."""
+    starts = range(0, size // CHUNK * CHUNK, CHUNK)
+    return itemgetter(*map(slice, starts, [*starts[1:], size])) if len(starts) > 1 else None
+
+
+def join_chunks(digests: Sequence[int]) -> int:
+    return xxh3_64_intdigest(array("Q", digests))
 
 
 def as_bytes(values: np.ndarray) -> np.ndarray:

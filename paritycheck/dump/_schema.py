@@ -166,5 +166,9 @@ def layout_file(layout_id: str) -> str:
     return f"layout-{layout_id}.json"
 
 
+def values_file(number: int) -> str:
+    return f"values-{number:08d}.safetensors"
+
+
 def weights_file(weights_id: str) -> str:
     return f"weights-{weights_id}.safetensors"

@@ -1,8 +1,11 @@
 """Write one process's folder. Every file appears by rename, so a kill at any moment leaves a dump that opens."""
 
 import contextlib
+import itertools
 import os
+from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -15,6 +18,9 @@ from paritycheck.dump._schema import Layout, Process, Record, Weight
 
 # Values are flat uint8 arrays, by their digest.
 Values = Mapping[int, np.ndarray]
+Pieces = Sequence[bytes | memoryview]
+# Files of values that may wait for the disk.
+_MOST_AHEAD = 4
 _EMPTY = np.empty(0, np.uint8)
 _NO_VALUES: Values = {}
 _CODES = {np.dtype(name): code for code, name in DTYPE_NAMES.items() if code in ("U8", "U64", "F32")}
@@ -24,7 +30,7 @@ def _content_id(text: bytes) -> str:
     return f"{digest(memoryview(text)):016x}"
 
 
-def _safetensors(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> list[bytes | memoryview]:
+def _safetensors(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> Pieces:
     """The file in pieces. The library's writer would first copy every value, which doubles the cost of keeping it."""
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
@@ -44,6 +50,9 @@ class Writer:
         # The digests whose values are in this folder.
         self.stored: set[int] = set()
         self._written: set[str] = set()
+        self._thread = ThreadPoolExecutor(1, "paritycheck")
+        self._ahead: deque[Future[None]] = deque()
+        self._numbers = itertools.count()
         self.path.mkdir(parents=True)
         self._status = self.path / (schema.STATUS_STEM + schema.WHOLE)
         self._status.touch()
@@ -75,7 +84,7 @@ class Writer:
         text = msgspec.json.encode(weights)
         weights_id = _content_id(text)
         if weights_id not in self._written:
-            self._write_tensors(schema.weights_file(weights_id), {}, values, {"weights": text.decode()})
+            self._write(schema.weights_file(weights_id), self._with_new({}, values, {"weights": text.decode()}))
             self._written.add(weights_id)
         return weights_id
 
@@ -86,24 +95,40 @@ class Writer:
         text = msgspec.json.encode(record).decode()
         metadata = {"record": text, "check": record_check(text, as_bytes(digests), as_bytes(sketches))}
         arrays = {"digests": digests, "sketches": sketches}
-        self._write_tensors(schema.record_file(record.seq), arrays, values, metadata)
+        self._write(schema.record_file(record.seq), self._with_new(arrays, values, metadata))
         self.seq += 1
 
-    def _write_tensors(
-        self, name: str, arrays: dict[str, np.ndarray], values: Values, metadata: dict[str, str]
-    ) -> None:
-        new = [key for key in values if key not in self.stored]
-        self._write(name, _safetensors(arrays | {f"{key:016x}": values[key] for key in new}, metadata))
-        self.stored.update(new)
-
-    def _write(self, name: str, pieces: Sequence[bytes | memoryview]) -> None:
-        partial = self.path / f"{name}.partial"
-        try:
-            with open(partial, "wb") as file:
-                file.writelines(pieces)
-            partial.rename(self.path / name)
-        except OSError:
-            # On a full disk, give the space back to the run that is being captured.
-            partial.unlink(missing_ok=True)
-            raise
+    def write_ahead(self, values: Values) -> None:
+        """Write values before their record, on a thread, so that the disk works while the model does."""
+        self._catch_up(leaving=_MOST_AHEAD - 1)
+        pieces = self._with_new({}, values, {})
+        self._ahead.append(self._thread.submit(_put, self.path / schema.values_file(next(self._numbers)), pieces))
         self.bytes_written += sum(map(len, pieces))
+
+    def _catch_up(self, leaving: int = 0) -> None:
+        """Wait for the thread, and raise what it met."""
+        while len(self._ahead) > leaving:
+            self._ahead.popleft().result()
+
+    def _with_new(self, arrays: dict[str, np.ndarray], values: Values, metadata: dict[str, str]) -> Pieces:
+        new = {f"{key:016x}": data for key, data in values.items() if key not in self.stored}
+        self.stored.update(values)
+        return _safetensors(arrays | new, metadata)
+
+    def _write(self, name: str, pieces: Pieces) -> None:
+        # No record appears before its values have.
+        self._catch_up()
+        _put(self.path / name, pieces)
+        self.bytes_written += sum(map(len, pieces))
+
+
+def _put(path: Path, pieces: Pieces) -> None:
+    partial = f"{path}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.writelines(pieces)
+        os.rename(partial, path)
+    except OSError:
+        # On a full disk, give the space back to the run that is being captured.
+        Path(partial).unlink(missing_ok=True)
+        raise

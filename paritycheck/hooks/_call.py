@@ -7,11 +7,16 @@ from torch import Tensor
 
 from paritycheck.hooks import _engine, _lora, _process
 from paritycheck.hooks._instances import Instance
+from paritycheck.hooks._memory import unobserved
 from paritycheck.hooks._sheet import Sheet
-from paritycheck.hooks._state import State, guarded, note
-from paritycheck.hooks._tensors import dtype_name, named_scalars, named_tensors, plain, unobserved
+from paritycheck.hooks._state import State, fail, guarded, note
+from paritycheck.hooks._tensors import dtype_name, named_scalars, named_tensors, plain
 from paritycheck.hooks._tree import Node, Tree
 from paritycheck.hooks._weights import Reading, versions
+
+# What a module's exit needs from its entry: the suffix of a repeated call, and a fused projection's arguments.
+Entered = tuple[str, dict[str, Any]]
+_FIRST_TIME: Entered = ("", {})
 
 
 def boundary_inputs(arguments: dict[str, Any]) -> list[tuple[str, Tensor]]:
@@ -75,7 +80,7 @@ class Call:
         self._counts: dict[Node, int] = {}
         self._taps: dict[str, int] = {}
         # Modules that have returned, and whose forward hooks are still to run.
-        self.hooked: dict[Node, tuple[str, dict[str, Any]]] = {}
+        self.hooked: dict[Node, Entered] = {}
         self.tracing_ops = False
         # On a GPU a write through `.data` leaves no trace, so weights are also read again wherever one is likely.
         self._weights_key = (
@@ -84,58 +89,73 @@ class Call:
         )
         known = instance.weights is not None and instance.weights[1] == self._weights_key
         self._weights_id = instance.weights[0] if known and instance.weights else None
-        self._reading = Reading(state, tree) if self.sheet.rows and not known else None
+        self.reading = Reading(state, tree) if self.sheet.rows and not known else None
         for site, tensor in inputs:
             self.sheet.add(site, "input", "", tensor, keep=True)
-        if self._reading and not compiled:
-            self._reading.enter(tree.root)
+        if self.reading and not compiled:
+            self.reading.enter(tree.root)
         self._rng = _rng_state(self._device)
 
-    @guarded
-    def enter(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
-        """Record a module's arguments. Returns what `leave` needs: the suffix of a repeated call, and the arguments."""
-        if self._reading:
-            self._reading.enter(node)
-        if node.owner is not None or self.state.stopped:
+    # These two run for every module, so they catch their own faults, which spares them the frame of `guarded`.
+
+    def enter(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
+        """Record a module's arguments."""
+        try:
+            if self.reading:
+                self.reading.enter(node)
+            if node.owner is not None or self.state.stopped:
+                return None
+            count = self._counts[node] = self._counts.get(node, 0) + 1
+            if node.lora_kind:
+                # diffusers scales adapters for the length of a forward, so this is the time to look.
+                node.lora = _lora.state(node.lora_kind, node.lora_layer)
+            if count == 1 and node.first_argument and not kwargs and len(args) == 1 and type(args[0]) is Tensor:
+                self.sheet.add_argument(node.first_argument, node.path, args[0], self._keep)
+                return _FIRST_TIME
+            suffix = f"#{count}" if count > 1 else ""
+            arguments = node.signature.bind(args, kwargs)
+            if node.recorded:
+                self._add_arguments(node.path, suffix, arguments)
+            return suffix, arguments if node.fused else {}
+        except Exception as error:
+            fail(error)
             return None
-        count = self._counts[node] = self._counts.get(node, 0) + 1
-        if node.lora_kind:
-            # diffusers scales adapters for the length of a forward, so this is the time to look.
-            node.lora = _lora.state(node.lora_kind, node.lora_layer)
-        suffix = f"#{count}" if count > 1 else ""
-        arguments = node.signature.bind(args, kwargs)
-        if node.recorded:
-            self._add_arguments(node.paths[0], suffix, arguments)
-        return suffix, arguments if len(node.paths) > 1 else {}
+
+    def leave(self, node: Node, entered: Entered, result: Any) -> None:
+        """Record a module's outputs."""
+        try:
+            if not node.recorded:
+                return
+            if node.returns_bias and isinstance(result, tuple):
+                result = result[0]
+            if node.fused:
+                self._add_parts(node, *entered, result)
+            elif type(result) is Tensor:
+                self.sheet.add(node.path + entered[0], "output", node.path, result, self._keep)
+            else:
+                for site, tensor in named_tensors(node.path + entered[0], result):
+                    self.sheet.add(site, "output", node.path, tensor, self._keep)
+        except Exception as error:
+            fail(error)
 
     def _add_arguments(self, path: str, suffix: str, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
             for site, tensor in ((name, value),) if type(value) is Tensor else named_tensors(name, value):
                 self.sheet.add_argument(f"{path}{suffix}({site})", path, tensor, self._keep)
 
-    @guarded
-    def returned(self, node: Node) -> None:
-        """The module's forward is over, and FSDP2 has not yet freed what it gathered."""
-        if self._reading:
-            self._reading.leave(node)
-
-    @guarded
-    def leave(self, node: Node, suffix: str, arguments: dict[str, Any], result: Any) -> None:
-        if not node.recorded:
-            return
-        if node.returns_bias and isinstance(result, tuple):
-            result = result[0]
-        if len(node.paths) == 1:
-            name = node.paths[0] + suffix
-            for site, tensor in ((name, result),) if type(result) is Tensor else named_tensors(name, result):
-                self.sheet.add(site, "output", node.paths[0], tensor, self._keep)
-            return
+    def _add_parts(self, node: Node, suffix: str, arguments: dict[str, Any], result: Tensor) -> None:
         with unobserved():
             parts = result.detach().split(node.widths(result.shape[-1]), dim=-1)
         for path, part in zip(node.paths, parts, strict=True):
-            if path != node.paths[0]:
+            if path != node.path:
                 self._add_arguments(path, suffix, arguments)
             self.sheet.add(path + suffix, "output", path, part, self._keep)
+
+    @guarded
+    def returned(self, node: Node) -> None:
+        """The module's forward is over, and FSDP2 has not yet freed what it gathered."""
+        if self.reading:
+            self.reading.leave(node)
 
     def tap(self, name: str, tensor: Tensor) -> None:
         count = self._taps[name] = self._taps.get(name, 0) + 1
@@ -143,8 +163,8 @@ class Call:
 
     @guarded
     def end_of_forward(self) -> None:
-        if self._reading:
-            self._reading.finish()
+        if self.reading:
+            self.reading.finish()
         for node in self.tree.adapted:
             if node.lora_kind and node not in self._counts:
                 node.lora = _lora.state(node.lora_kind, node.lora_layer)
@@ -157,8 +177,8 @@ class Call:
         outputs = [tensor for _, tensor in named_tensors("output", result)]
         for index, tensor in enumerate(outputs):
             self.sheet.add(f"output[{index}]" if index else "output", "output", "", tensor, keep=True)
-        if self._reading:
-            self._weights_id = self._reading.write()
+        if self.reading:
+            self._weights_id = self.reading.write()
             self.instance.weights = (self._weights_id, self._weights_key)
         if self._fields["compiled"]:
             note("The DiT ran under torch.compile: its inputs and output were recorded, and no module inside it.")

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
-from paritycheck.dump._fingerprints import CHUNK, digest
+from paritycheck.dump._fingerprints import CHUNK, digest, join_chunks
+from paritycheck.hooks._memory import unobserved
 from paritycheck.hooks._state import note
-from paritycheck.hooks._tensors import unobserved
 
 # XXH3 takes other paths for data up to this length, and such data is smaller than a kernel is worth.
 _SHORT = 240
@@ -94,7 +93,7 @@ class Queue:
 
         def result() -> list[int]:
             parts = self._words[start : start + rows * chunks].reshape(rows, chunks)
-            return parts[:, 0].tolist() if chunks == 1 else [xxh3_64_intdigest(row.tobytes()) for row in parts]
+            return parts[:, 0].tolist() if chunks == 1 else [*map(join_chunks, parts.tolist())]
 
         return result
 

@@ -12,10 +12,11 @@ from paritycheck.dump._schema import Scalar
 from paritycheck.hooks import _engine, _steps
 from paritycheck.hooks._engine import RUNTIME, engine
 from paritycheck.hooks._instances import instances
+from paritycheck.hooks._memory import unobserved
 from paritycheck.hooks._sheet import Sheet
 from paritycheck.hooks._startup import when_imported
 from paritycheck.hooks._state import current, guarded
-from paritycheck.hooks._tensors import qualified, unobserved
+from paritycheck.hooks._tensors import qualified
 from paritycheck.hooks._tree import Signature
 
 _STEP_ARGUMENTS = {"batch", "model_output", "sample", "current_sigma", "next_sigma"}

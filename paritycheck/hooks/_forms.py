@@ -1,16 +1,17 @@
 """All that the recorder needs to know of a tensor besides its bytes.
 
-Each question put to torch costs a microsecond once the model has emptied the caches, and a call has hundreds of
-tensors in a dozen forms. So the answers are kept.
+The model empties the CPU's caches between two modules, so each line of the recorder runs cold, at several times its
+usual cost. A call has hundreds of tensors in a dozen forms, so whatever follows from the form is worked out once.
 """
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from paritycheck.dump._fingerprints import Chunker, chunker
 from paritycheck.hooks import _device
-from paritycheck.hooks._tensors import dtype_name, is_dense, plain
+from paritycheck.hooks._memory import Strided, strided
+from paritycheck.hooks._tensors import dtype_name, plain
 
 _MAX_FORMS = 1 << 14
 
@@ -20,35 +21,51 @@ class Form:
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dense: bool
-    on_host: bool
+    size: int
+    # Whether its first dimension holds the rows. A tensor that could go either way is recorded both ways.
+    splits: tuple[bool, ...]
+    # Its bytes lie in the host's memory in C order, and can be hashed where they are.
+    in_place: bool
+    strided: Strided | None
     hashed_on_device: bool
-    # An inference tensor has no version, so nothing proves that it is unchanged.
-    versioned: bool
+    # For all of its bytes.
+    cut: Chunker | None
 
 
 forms: dict[object, Form] = {}
-_dispatch_keys = torch._C._dispatch_keys
 
 
-def form_of(tensor: Tensor) -> Form | None:
-    """None for a tensor with no dense elements."""
+def form_of(tensor: Tensor, batch: int) -> Form | None:
+    """None for a tensor with no dense elements. A batch of 0 says that the tensor has no rows."""
     try:
-        # The dispatch keys say the device's type, the layout, and whether it is conjugated or an inference tensor.
-        key = (_dispatch_keys(tensor).raw_repr(), tensor.dtype, tensor.shape, tensor.stride())
+        device = tensor.is_cpu or tensor.device
+        key = (batch, tensor.dtype, tensor.shape, tensor.stride(), tensor.layout, device, tensor.is_neg())
     except RuntimeError:
         # Nested and compressed tensors have no shape or no strides.
         return None
     if (form := forms.get(key)) is None and plain(tensor) is not None:
         if len(forms) >= _MAX_FORMS:
             forms.clear()
-        form = forms[key] = Form(
-            dtype=dtype_name(tensor.dtype),
-            shape=tuple(tensor.shape) or (1,),
-            strides=tensor.stride() or (1,),
-            dense=is_dense(tensor),
-            on_host=tensor.is_cpu,
-            hashed_on_device=_device.hashes_on_device(tensor),
-            versioned=not tensor.is_inference(),
-        )
+        form = forms[key] = _work_out(tensor, batch)
     return form
+
+
+def _work_out(tensor: Tensor, batch: int) -> Form:
+    shape = tuple(tensor.shape) or (1,)
+    if batch and shape[0] == batch:
+        splits: tuple[bool, ...] = (True,)
+    else:
+        splits = (False, True) if batch > 1 and shape[0] and shape[0] % batch == 0 else (False,)
+    # A complex tensor may have a conjugation still to be done, which its form does not tell.
+    readable = tensor.is_cpu and not (tensor.is_neg() or tensor.is_complex())
+    return Form(
+        dtype=dtype_name(tensor.dtype),
+        shape=shape,
+        strides=tensor.stride() or (1,),
+        size=tensor.nbytes,
+        splits=splits,
+        in_place=readable and tensor.is_contiguous(),
+        strided=strided(tensor) if readable and not tensor.is_contiguous() else None,
+        hashed_on_device=_device.hashes_on_device(tensor),
+        cut=chunker(tensor.nbytes),
+    )

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from paritycheck.hooks import _steps, _taps
 from paritycheck.hooks._call import Call, boundary_inputs
@@ -42,22 +42,20 @@ def _hooks_follow(module: Any, depth: int) -> bool:
 
 def _watch(node: Node, tree: Tree, inner: Forward) -> Forward:
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling() or (call := opened.call) is None or call.tree is not tree:
             return inner(*args, **kwargs)
-        call = opened.call
-        entered = None if call is None or call.tree is not tree else call.enter(node, args, kwargs)
-        if call is None or entered is None:
+        if (entered := call.enter(node, args, kwargs)) is None:
             return inner(*args, **kwargs)
         if node.traces_ops and not node.compiled and not call.tracing_ops:
-            result = _with_ops(call, node.paths[0], entered[0], inner, args, kwargs)
+            result = _with_ops(call, node.path, entered[0], inner, args, kwargs)
         else:
             result = inner(*args, **kwargs)
-        if node.children:
+        if call.reading:
             call.returned(node)
         if _HOOK_KEY in node.module._forward_hooks and _hooks_follow(node.module, 1):
             call.hooked[node] = entered
         else:
-            call.leave(node, *entered, result)
+            call.leave(node, entered, result)
         return result
 
     forward.__wrapped__ = inner  # type: ignore[attr-defined]
@@ -75,7 +73,7 @@ def _with_ops(call: Call, path: str, suffix: str, inner: Forward, args: Any, kwa
 
 def _after_hooks(node: Node, module: Any, args: Any, result: Any) -> None:
     if not is_compiling() and (call := opened.call) and (entered := call.hooked.pop(node, None)):
-        call.leave(node, *entered, result)
+        call.leave(node, entered, result)
 
 
 def _wrap_modules(instance: Instance, tree: Tree) -> None:

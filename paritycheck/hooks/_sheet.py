@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
-from paritycheck.dump._fingerprints import SKETCH_SIZE, digest, key_fraction, row_keys, sketch_positions
+from paritycheck.dump._fingerprints import SKETCH_SIZE, digest, join_chunks, key_fraction, row_keys, sketch_positions
 from paritycheck.dump._schema import Layout, Module, Scalar, Slot
 from paritycheck.hooks import _device
-from paritycheck.hooks._forms import form_of
+from paritycheck.hooks._forms import Form, form_of
+from paritycheck.hooks._kept import Kept
+from paritycheck.hooks._memory import ADDRESSES, BEYOND_OFFSETS, dense, has_memory, memory, on_host, unobserved
 from paritycheck.hooks._state import State, note
-from paritycheck.hooks._tensors import dense, has_memory, memory, on_host, plain, unobserved
+from paritycheck.hooks._tensors import plain
 
 # Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
 TINY = 1024
@@ -53,13 +56,16 @@ class Sheet:
                 keys = [key_fraction(key) for key in row_keys(array)]
         self.rows = [row for row, key in enumerate(keys) if key < row_fraction]
         self._valued = {row for row in self.rows if keys[row] < value_fraction}
+        self._lone_row = batch == len(self.rows) == 1
         self._thinned = False
         self._room = state.budget.room_for_values
         # Each slot's fields, or (site, module, source), as plain tuples: a Slot is made only when the layout is new.
         self._slots: list[tuple[Any, ...]] = []
-        self._digests: list[int] = []
-        self._values: dict[int, np.ndarray] = {}
-        self._seen: dict[int, tuple[weakref.ref[Tensor], int, range]] = {}
+        # A list is of a row's chunks. They are joined at the end, when the code that does it stays in the cache.
+        self._digests: list[int | list[int]] = []
+        self._kept = Kept(state)
+        # By its id: a tensor, its version, its first slot and its form.
+        self._seen: dict[int, tuple[weakref.ref[Tensor], int, int, Form]] = {}
 
     def add(
         self,
@@ -73,27 +79,33 @@ class Sheet:
     ) -> None:
         """Record a tensor now, since a later operator may overwrite it. `whole` says that it has no rows."""
         tensor = given if type(given) is Tensor else plain(given)
-        form = None if tensor is None else form_of(tensor)
-        if tensor is None or form is None or not has_memory(tensor):
+        form = None if tensor is None else form_of(tensor, 0 if whole else self.batch)
+        if tensor is None or form is None or ((start := tensor.data_ptr()) < BEYOND_OFFSETS and not has_memory(tensor)):
             note(f"{site} was left out: a {type(given).__name__} with no dense elements in this process")
             return
-        slots, length = self._slots, form.shape[0]
-        first = len(slots)
-        if length == self.batch and not whole:
-            splits: tuple[bool, ...] = (True,)
-        elif self.batch > 1 and length and length % self.batch == 0 and not whole:
-            splits = (False, True)
-        else:
-            splits = (False,)
-        packed = tensor if form.dense else dense(tensor)
-        for split in splits:
+        slots = self._slots
+        # An inference tensor has no version, so nothing proves that it is unchanged.
+        if not tensor.is_inference():
+            self._seen[id(tensor)] = (weakref.ref(tensor), tensor._version, len(slots), form)
+        for split in form.splits:
             slots.append((site, role, module, form, split, from_dtypes))
-            if form.hashed_on_device:
+        if form.hashed_on_device:
+            packed = dense(tensor)
+            for split in form.splits:
                 self._read_later(packed, split, keep)
-            else:
-                self._read(packed if form.on_host else on_host(packed), split, keep)
-        if form.versioned:
-            self._seen[id(tensor)] = (weakref.ref(tensor), tensor._version, range(first, len(slots)))
+            return
+        if form.in_place:
+            data = ADDRESSES[start - 1 : start - 1 + form.size]
+        elif form.strided:
+            data = form.strided.gather(start)
+        else:
+            packed = on_host(dense(tensor))
+            data = memory(packed)
+        if self._lone_row and not keep:
+            self._digests.append([*map(xxh3_64_intdigest, form.cut(data))] if form.cut else xxh3_64_intdigest(data))
+        else:
+            for split in form.splits:
+                self._read(data, split, keep)
 
     def add_argument(self, site: str, module: str, tensor: Tensor, keep: bool) -> None:
         """Refer to an earlier slot where this is its tensor, unchanged."""
@@ -101,11 +113,11 @@ class Sheet:
         if seen is None or seen[0]() is not tensor or seen[1] != tensor._version:
             self.add(site, "argument", module, tensor, keep)
             return
-        for source in seen[2]:
-            self._slots.append((site, module, source))
+        self._slots.append((site, module, seen[2]))
+        if len(seen[3].splits) > 1:
+            self._slots.append((site, module, seen[2] + 1))
 
-    def _read(self, tensor: Tensor, split: bool, keep: bool) -> None:
-        data = memory(tensor)
+    def _read(self, data: memoryview, split: bool, keep: bool) -> None:
         size = len(data) // self.batch
         for row in self.rows if split else self.rows[:1]:
             part = data[row * size : (row + 1) * size] if split else data
@@ -130,13 +142,13 @@ class Sheet:
         def fill() -> None:
             found = digests()
             self._digests[first : first + len(parts)] = [found[part] for part in parts]
-            self._values.update({found[part]: value() for part, value in values.items()})
+            self._kept.values.update({found[part]: value() for part, value in values.items()})
 
         self._pending.append(fill)
 
     def _keep(self, key: int, data: memoryview, valued: bool) -> None:
-        if key not in self._values and key not in self.state.writer.stored and self._admit(len(data), valued):
-            self._values[key] = np.array(data, np.uint8)
+        if self._kept.lacks(key) and self._admit(len(data), valued):
+            self._kept.add(key, np.array(data, np.uint8))
 
     def _admit(self, size: int, valued: bool) -> bool:
         if size <= TINY or (valued and size <= self._room):
@@ -175,9 +187,10 @@ class Sheet:
                 if len(state.layouts) >= 64:
                     state.layouts.clear()
                 state.layouts[key] = layout
-            digests = np.array(self._digests, np.uint64).reshape(-1, max(1, len(self.rows))).T
+            joined = [each if isinstance(each, int) else join_chunks(each) for each in self._digests]
+            digests = np.array(joined, np.uint64).reshape(-1, max(1, len(self.rows))).T
             rows = None if len(self.rows) == self.batch else tuple(self.rows)
-            state.write(digests, sketches, self._values, layout=layout, batch=self.batch, rows=rows, **fields)
+            state.write(digests, sketches, self._kept.values, layout=layout, batch=self.batch, rows=rows, **fields)
 
     def _layout_slots(self) -> tuple[Slot, ...]:
         slots: list[Slot] = []

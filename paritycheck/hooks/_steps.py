@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump._schema import Scalar
+from paritycheck.hooks._memory import unobserved
 from paritycheck.hooks._sheet import Sheet
 from paritycheck.hooks._state import State
-from paritycheck.hooks._tensors import dtype_name, plain, unobserved
+from paritycheck.hooks._tensors import dtype_name, plain
 
 # These are one number for each row, however a trainer has shaped them for broadcasting.
 _PER_ROW = ("std", "log_prob", "sigma", "sigma_next")

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from paritycheck.hooks import _steps
+from paritycheck.hooks._memory import unobserved
 from paritycheck.hooks._sheet import Sheet
 from paritycheck.hooks._startup import KNOWN_TAPS, when_imported
 from paritycheck.hooks._state import current, fail, guarded, note
-from paritycheck.hooks._tensors import scalar, unobserved
+from paritycheck.hooks._tensors import scalar
 
 # Our name for a step's argument or result, and the names that trainers give it.
 _ARGUMENTS = {

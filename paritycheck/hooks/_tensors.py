@@ -1,6 +1,5 @@
-"""Find the tensors in arguments and results, and read their bytes without disturbing the run."""
+"""Find the tensors and the plain data in arguments and results."""
 
-import ctypes
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -10,14 +9,9 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump._schema import Scalar
-
-# The recorder's own operators must not reach the run's dispatch modes: selective checkpointing counts them.
-unobserved = torch._C._DisableTorchDispatch
+from paritycheck.hooks._memory import unobserved
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-# Slicing one view of all addresses costs a tenth of making a view for each tensor. Python refuses a view at null.
-_ADDRESSES = memoryview((ctypes.c_char * (2**62)).from_address(1)).cast("B").toreadonly()
-_BEYOND_OFFSETS = 1 << 42
 _MAX_DEPTH = 4
 _MAX_TEXT = 200
 
@@ -57,41 +51,6 @@ def plain(tensor: Any) -> Tensor | None:
     return None if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided else tensor
 
 
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """The same elements, laid out in C order."""
-    if is_dense(tensor):
-        return tensor
-    with unobserved():
-        tensor = tensor.detach()
-        if tensor.dim() == 3 and len(tensor) == 1:
-            # On a CPU, torch transposes in blocks only what has two dimensions.
-            return tensor[0].clone(memory_format=torch.contiguous_format)[None]
-        return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def on_host(tensor: Tensor) -> Tensor:
-    if tensor.is_cpu:
-        return tensor
-    with unobserved():
-        return tensor.detach().cpu()
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """Sharding and offloading free a tensor's storage and leave its shape: it then lies at its offset from null."""
-    start = tensor.data_ptr()
-    return start > _BEYOND_OFFSETS or start > tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0
-
-
-def memory(tensor: Tensor) -> memoryview:
-    """The bytes of a dense host tensor, valid while the tensor lives. It runs no operator, and knows every dtype."""
-    start = tensor.data_ptr()
-    return _ADDRESSES[start - 1 : start - 1 + tensor.nbytes] if start else _ADDRESSES[:0]
-
-
 def _members(value: object) -> Mapping[Any, object] | None:
     if isinstance(value, Mapping):
         return value
@@ -102,6 +61,8 @@ def _members(value: object) -> Mapping[Any, object] | None:
 
 def named_tensors(name: str, value: object, depth: int = 0) -> list[tuple[str, Tensor]]:
     """Each tensor in a value, under its site's name. A sequence with one tensor adds no index."""
+    if type(value) is tuple and len(value) > 1 and {*map(type, value)} == {Tensor}:
+        return [(f"{name}[{index}]", item) for index, item in enumerate(value)]
     if isinstance(value, Tensor):
         return [(name, value)]
     if value is None or depth == _MAX_DEPTH:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from operator import methodcaller
 from typing import Any
 
 from torch import nn
@@ -13,7 +14,8 @@ from paritycheck.dump._schema import Lora, Module, Scalar
 from paritycheck.hooks import _lora
 from paritycheck.hooks._config import Capture
 from paritycheck.hooks._names import Names, diffusers_names
-from paritycheck.hooks._tensors import ancestry, qualified, scalar
+from paritycheck.hooks._settings import Attributes, settings_of
+from paritycheck.hooks._tensors import ancestry, qualified
 
 # The attributes under which wrappers hold the module that they stand in for.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -24,6 +26,8 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 class Signature:
     positional: tuple[str, ...]
     order: dict[str, int]
+    # For each way of calling, the place and name of each argument.
+    _orders: dict[tuple, list[tuple[int, str]]] = field(default_factory=dict)
 
     @staticmethod
     def of(function: Callable[..., Any], skip: int = 0) -> "Signature":
@@ -36,14 +40,12 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The given arguments by name, in the signature's order."""
-        if len(args) == 1 and not kwargs and self.positional:
-            return {self.positional[0]: args[0]}
-        bound = dict(zip(self.positional, args, strict=False))
-        for index in range(len(self.positional), len(args)):
-            bound[str(index)] = args[index]
-        if kwargs:
-            bound.update(sorted(kwargs.items(), key=lambda item: self.order.get(item[0], len(self.order))))
-        return bound
+        values = (*args, *kwargs.values())
+        if (pattern := (len(args), *kwargs)) not in self._orders:
+            names = [*self.positional[: len(args)], *map(str, range(len(self.positional), len(args)))]
+            keywords = sorted(enumerate(kwargs, len(args)), key=lambda item: self.order.get(item[1], len(self.order)))
+            self._orders[pattern] = [*enumerate(names), *keywords]
+        return {name: values[place] for place, name in self._orders[pattern]}
 
 
 _signatures: "weakref.WeakKeyDictionary[type, Signature]" = weakref.WeakKeyDictionary()
@@ -55,7 +57,7 @@ def signature_of(cls: Any) -> Signature:
     return _signatures[cls]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     # The module whose calls are watched, and the one below any wrapper, which has the weights and settings.
     module: Any
@@ -74,15 +76,16 @@ class Node:
     children: list["Node"] = field(default_factory=list)
     # Its site name, or several for a fused projection.
     paths: tuple[str, ...] = ()
+    path: str = ""
+    fused: bool = False
+    # The site of its first argument, where a call with that one alone needs nothing more.
+    first_argument: str | None = None
     recorded: bool = True
     traces_ops: bool = False
     # For a unit that FSDP gathers inside a LoRA wrapper: that wrapper.
     owner: "Node | None" = None
     settings: dict[str, Scalar] = field(default_factory=dict)
     lora: Lora | None = None
-    stamp: tuple[int, ...] = ()
-    # What `stamp` has the ids of, as far as it is plain data: an id is only unique while its object lives.
-    stamped: list[object] = field(default_factory=list)
 
     def widths(self, total: int) -> list[int]:
         """How a fused projection's outputs are divided among its parts."""
@@ -105,30 +108,14 @@ def _wrapped(module: Any) -> Any:
     return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
 
 
-def _settings(module: Any) -> dict[str, Scalar]:
-    own = vars(module)
-    found = {name: scalar(value) for name, value in own.items() if not name.startswith("_") and name != "training"}
-    dropout = own.get("p") if "_DropoutNd" in ancestry(type(module)) else own.get("dropout", own.get("dropout_p"))
-    if isinstance(dropout, float) and dropout > 0:
-        found["training"] = module.training
-    if (processor := own.get("processor")) is not None:
-        found["processor"] = type(processor).__name__
-        backend = getattr(processor, "_attention_backend", None)
-        found["attention_backend"] = scalar(getattr(backend, "value", backend))
-    elif (backend := own.get("attn_impl")) is not None:
-        found["attention_backend"] = type(backend).__name__
-    if (forward := own.get("forward")) is not None:
-        found["forward"] = getattr(forward, "__qualname__", type(forward).__name__)
-    return {name: value for name, value in found.items() if value is not None}
-
-
 class Tree:
     """It holds the DiT itself weakly, so that capture keeps no model alive."""
 
     def __init__(self, model: Any, capture: Capture) -> None:
         self.nodes: list[Node] = []
         self._seen: set[int] = {id(model)}
-        self._shape: list[tuple[dict[str, Any], tuple[Any, ...]]] = []
+        self._children: list[dict[str, Any]] = []
+        self._known_children: list[tuple[Any, ...]] = []
         proxy = weakref.proxy(model)
         self.root = Node(proxy, proxy, "", signature_of(type(model)), qualified(type(model)), entry=None)
         self.nodes.append(self.root)
@@ -138,8 +125,12 @@ class Tree:
             self.names = diffusers_names((node.native for node in self.nodes), loaded, model.param_names_mapping)
         for node in self.nodes:
             node.paths = self.names.fused.get(node.native) or (self.names.modules.get(node.native, node.native),)
+            node.settings = settings_of(node.base)
             node.traces_ops = _matches(node, capture.ops)
             node.recorded = not capture.sites or node.traces_ops or _matches(node, capture.sites)
+            node.path, node.fused = node.paths[0], len(node.paths) > 1
+            if node.recorded and not node.fused and node.signature.positional:
+                node.first_argument = f"{node.path}({node.signature.positional[0]})"
         self.watched = [node for node in self.nodes if node.entry]
         self.adapted = [node for node in self.nodes if node.lora_kind]
         self.watched += [
@@ -151,10 +142,13 @@ class Tree:
         self.tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
         self._version = object()
         self._described: dict[object, tuple[Module, ...]] = {}
-        self.refresh()
+        self._owners = [(node, node.base) for node in self.nodes[1:]]
+        self._owners += [(node, node.module) for node in self.nodes[1:] if node.module is not node.base]
+        self._attributes = Attributes([vars(module) for _, module in self._owners])
 
     def _remember(self, module: Any) -> None:
-        self._shape.append((module._modules, tuple(module._modules.values())))
+        self._children.append(module._modules)
+        self._known_children.append(tuple(module._modules.values()))
 
     def _add_children(self, parent: Node, module: Any, visible: bool) -> None:
         self._remember(module)
@@ -190,18 +184,14 @@ class Tree:
 
     def refresh(self) -> bool:
         """Take in changed settings. False if modules have been replaced or compiled, so that a new tree is needed."""
-        for children, known in self._shape:
-            if tuple(children.values()) != known:
+        if [*map(tuple, map(methodcaller("values"), self._children))] != self._known_children:
+            return False
+        # The DiT's own attributes are read every time: to watch its dictionary would be to keep it alive.
+        for node in (self.root, *(self._owners[place][0] for place in self._attributes.changed())):
+            if node.entry and node.compiled != bool(_compiled_entry(node.module)):
                 return False
-        for node in self.nodes:
-            own = node.base.__dict__.values()
-            stamp = (*map(id, own), len(node.module.__dict__))
-            if stamp != node.stamp:
-                if node.entry and node.compiled != bool(_compiled_entry(node.module)):
-                    return False
-                node.stamp, node.stamped = stamp, [value for value in own if scalar(value) is not None]
-                if (settings := _settings(node.base)) != node.settings:
-                    node.settings, self._version, self._described = settings, object(), {}
+            if (settings := settings_of(node.base)) != node.settings:
+                node.settings, self._version, self._described = settings, object(), {}
         return True
 
     def describe(self) -> tuple[tuple[Module, ...], object]:

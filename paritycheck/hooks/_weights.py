@@ -5,12 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from paritycheck.dump._fingerprints import digest
 from paritycheck.dump._schema import Weight
 from paritycheck.hooks import _device, _lora
+from paritycheck.hooks._kept import Kept
+from paritycheck.hooks._memory import dense, first_bytes, has_memory, memory, on_host, unobserved
 from paritycheck.hooks._state import State, note
-from paritycheck.hooks._tensors import ancestry, dense, dtype_name, has_memory, memory, on_host, plain, unobserved
+from paritycheck.hooks._tensors import ancestry, dtype_name, plain
 from paritycheck.hooks._tree import Node, Tree
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -27,10 +30,9 @@ def versions(tree: Tree) -> list[object]:
     with torch._C.DisableTorchFunctionSubclass():
         for table in filter(None, tree.tables):
             for given in table.values():
-                if given is not None and (tensor := plain(given)) is not None:
-                    found += (id(given), 0 if given.is_inference() else given._version)
-                    if tensor.is_cpu and tensor.is_contiguous() and has_memory(tensor):
-                        found.append(memory(tensor)[:_PROBE].tobytes())
+                tensor = given if given is None or type(given) is Parameter else plain(given)
+                if tensor is not None:
+                    found += (id(given), 0 if given.is_inference() else given._version, first_bytes(tensor, _PROBE))
     return found
 
 
@@ -72,7 +74,7 @@ class Reading:
         self._tree = tree
         self._found: dict[Node, dict[tuple[str, str], Weight]] = {}
         self._entered: set[Node] = set()
-        self._values: dict[int, np.ndarray] = {}
+        self._kept = Kept(state)
         self._room = state.budget.room_for_values // 2
 
     def enter(self, node: Node) -> None:
@@ -118,7 +120,7 @@ class Reading:
                 _facts.clear()
             _facts[raw, tensor.dtype] = _find_facts(tensor)
         casts, round_trips, zero = _facts[raw, tensor.dtype]
-        if self._state.capture.values == "all" and int(raw, 16) not in self._state.writer.stored:
+        if self._state.capture.values == "all" and self._kept.lacks(int(raw, 16)):
             self._keep(int(raw, 16), tensor)
         return Weight(
             module=module,
@@ -138,9 +140,9 @@ class Reading:
             return
         self._room -= tensor.nbytes
         host = on_host(tensor)
-        self._values[key] = np.array(memory(host), np.uint8)
+        self._kept.add(key, np.array(memory(host), np.uint8))
 
     def write(self) -> str:
         weights = tuple(weight for node in self._tree.nodes for weight in self._found.get(node, {}).values())
         with self._state.lock:
-            return self._state.writer.weights(weights, self._values)
+            return self._state.writer.weights(weights, self._kept.values)

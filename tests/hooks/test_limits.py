@@ -11,9 +11,9 @@ from paritycheck import attach, compare
 from paritycheck.dump._budget import Budget
 from paritycheck.dump._fingerprints import key_fraction, row_keys
 from paritycheck.dump._reader import open_dump
-from paritycheck.hooks import _sheet, _state
+from paritycheck.hooks import _kept, _sheet, _state
 from paritycheck.hooks._config import Capture
-from tests.hooks.support import Toy, cli, events, script, sites, toy_inputs, weights
+from tests.hooks.support import Toy, cli, events, holds, script, sites, toy_inputs, weights
 
 
 def test_rows_are_chosen_by_content_so_both_sides_keep_the_same(out):
@@ -95,6 +95,32 @@ def test_a_fault_spares_the_run_and_never_passes(out, monkeypatch, capfd, fault)
     assert compare(out).verdict == "inconclusive"
 
 
+def test_kept_values_leave_memory_as_the_call_goes(out, monkeypatch):
+    monkeypatch.setattr(_kept, "BATCH_BYTES", 4000)
+    model, inputs = Toy(), toy_inputs()
+    attach(model, out, values="all")
+    model(*inputs)
+    (call,) = events(out)
+    files = [*call.folder.path.glob("*.safetensors")]
+    assert len(files) > 5 and call.path.stat().st_size < 12_000
+    assert all(call.site(row, site).load() is not None for site in sites(call) for row in range(2))
+    assert all(call.folder.stored(weight).load() is not None for weight in weights(call).values())
+    assert holds(call, "embed", model.embed(inputs[0]))
+    written = [*files, *call.folder.path.glob("layout-*")]
+    assert _state.current().writer.bytes_written >= sum(file.stat().st_size for file in written)
+
+
+def test_a_full_disk_under_values_written_ahead_leaves_no_record_of_them(out, monkeypatch):
+    monkeypatch.setattr(_kept, "BATCH_BYTES", 4000)
+    model, inputs = Toy(), toy_inputs()
+    expected = model(*inputs)
+    attach(model, out, values="all")
+    (_state.current().writer.path / "values-00000002.safetensors.partial").symlink_to("/dev/full")
+    assert torch.equal(model(*inputs), expected)
+    dump = open_dump(out)
+    assert "No space left" in dump.gaps[0] and not dump.folders[0].events
+
+
 def test_a_thousand_flipped_bits_never_pass(out):
     engine, trainer, inputs, chance = Toy(), Toy(), toy_inputs(), random.Random(0)
     trainer.load_state_dict(engine.state_dict())
@@ -126,8 +152,10 @@ def test_fifty_kills_leave_dumps_that_open_with_every_finished_call(tmp_path):
         tmp_path,
         """
         import json, os, random, signal, time, torch
+        from paritycheck.hooks import _kept
         from tests.hooks.support import Toy, toy_inputs
 
+        _kept.BATCH_BYTES = 200_000
         model, chance, finished = Toy(), random.Random(0), {}
         model(*toy_inputs())
         for trial in range(50):
