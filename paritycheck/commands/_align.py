@@ -2,13 +2,15 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from paritycheck._errors import InputError
+from paritycheck.commands import _options
 from paritycheck.commands._compare import EXIT_CODES
 from paritycheck.commands._console import progress, say
 
@@ -18,17 +20,15 @@ if TYPE_CHECKING:
     from paritycheck.paired._schema import Recipe
 
 
-def align(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file or a built-in name.")],
-    out: Annotated[Path, typer.Option(metavar="RECIPE.toml", help="Where to write the aligned recipe.")],
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe's key. May be repeated.")
-    ] = None,
-    dumps: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where to keep each round's dump. [default: under dumps/]")
-    ] = None,
-) -> None:
+@click.command(short_help="Change a recipe until it has parity.")
+@click.argument("recipe")
+@_options.path_option("--out", required=True, metavar="RECIPE.toml", text="Where to write the aligned recipe.")
+@_options.overrides
+@_options.path_option("--dumps", metavar="DIR", text="Where to keep each round's dump. [default: under dumps/]")
+def align(recipe: str, out: Path, overrides: tuple[str, ...], dumps: Path | None) -> None:
     """Run a recipe, change it as the findings say, and repeat until it has parity.
+
+    RECIPE is a TOML file or a built-in name.
 
     Exits 0 for parity, 1 when no setting removes a mismatch, and 2 when inconclusive or when the input cannot be used.
     """
@@ -36,13 +36,13 @@ def align(
     from paritycheck.paired._align import align_recipe
     from paritycheck.paired._recipe import load_recipe
 
-    loaded = load_recipe(recipe, overrides or [])
+    loaded = load_recipe(recipe, [*overrides])
     existing = next(parent for parent in out.absolute().parents if parent.exists())
     if out.is_dir() or not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"{out}: a recipe cannot be written here. Give --out a file in a folder that you can write.")
     alignment = align_recipe(loaded, prepare(dumps), _compare, say)
     _conclude(alignment, out)
-    raise typer.Exit(EXIT_CODES[alignment.result.verdict])
+    sys.exit(EXIT_CODES[alignment.result.verdict])
 
 
 def _compare(recipe: "Recipe", paths: Sequence[Path]) -> "Result":

@@ -1,45 +1,42 @@
 """The options that `dump` and `env` share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from paritycheck._errors import InputError
+from paritycheck.commands._options import path_option, repeated
 
 if TYPE_CHECKING:
     from paritycheck.hooks._config import Capture
 
+# All but the first are named as the fields of a Capture.
+_OPTIONS = (
+    path_option("--out", metavar="DIR", text="A new folder. [default: one under dumps/]"),
+    click.option("--side", type=click.Choice(["train", "rollout"]), help="The side of every call. [default: inferred]"),
+    click.option(
+        "--values",
+        type=click.Choice(["boundary", "all"]),
+        default="boundary",
+        help="Whose values to keep. Digests are kept for every site.",
+    ),
+    repeated("--tap", "taps", metavar="MODULE:FUNCTION", text="Record a trainer's step function."),
+    repeated("--model", "models", metavar="CLASS", text="Capture this class, and no other DiT."),
+    repeated("--sites", metavar="GLOB", text="Record only these modules and the boundary."),
+    repeated("--ops", metavar="SITE", text="Record the operators within this module."),
+    click.option("--rows", default=1.0, metavar="SHARE", help="Keep this share of rows, the same on both sides."),
+    click.option("--budget", default="8GiB", metavar="SIZE", help="The most to write on one host."),
+)
 
-class Side(StrEnum):
-    train = "train"
-    rollout = "rollout"
 
-
-class Values(StrEnum):
-    boundary = "boundary"
-    all = "all"
-
-
-def _repeated(flag: str, metavar: str, text: str) -> object:
-    return typer.Option(flag, metavar=metavar, help=f"{text} May be repeated.", show_default=False)
-
-
-OutOption = Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder. [default: one under dumps/]")]
-SideOption = Annotated[Side | None, typer.Option(help="The side of every call. [default: inferred]")]
-ValuesOption = Annotated[Values, typer.Option(help="Whose values to keep. Digests are kept for every site.")]
-TapOption = Annotated[list[str] | None, _repeated("--tap", "MODULE:FUNCTION", "Record a trainer's step function.")]
-ModelOption = Annotated[list[str] | None, _repeated("--model", "CLASS", "Capture this class, and no other DiT.")]
-SitesOption = Annotated[list[str] | None, _repeated("--sites", "GLOB", "Record only these modules and the boundary.")]
-OpsOption = Annotated[list[str] | None, _repeated("--ops", "SITE", "Record the operators within this module.")]
-RowsOption = Annotated[float, typer.Option(metavar="SHARE", help="Keep this share of rows, the same on both sides.")]
-BudgetOption = Annotated[str, typer.Option(metavar="SIZE", help="The most to write on one host.")]
-
-DEFAULT_BUDGET = "8GiB"
+def capture_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
 
 
 def parse_size(text: str) -> int:
@@ -50,30 +47,11 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
 
 
-def checked_capture(
-    side: Side | None,
-    values: Values,
-    taps: Sequence[str] | None,
-    models: Sequence[str] | None,
-    sites: Sequence[str] | None,
-    ops: Sequence[str] | None,
-    rows: float,
-    budget: str,
-) -> "Capture":
+def checked_capture(budget: str, **options: Any) -> "Capture":
     """A capture with no folder yet, so that a mistake in the options leaves none behind."""
     from paritycheck.hooks._config import Capture
 
-    return Capture(
-        out="",
-        side=side.value if side else None,
-        values=values.value,
-        taps=tuple(taps or ()),
-        models=tuple(models or ()),
-        sites=tuple(sites or ()),
-        rows=rows,
-        budget=parse_size(budget),
-        ops=tuple(ops or ()),
-    )
+    return Capture(out="", budget=parse_size(budget), **options)
 
 
 def with_folder(capture: "Capture", out: Path | None) -> "Capture":

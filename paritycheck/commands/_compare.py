@@ -7,36 +7,36 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from paritycheck._errors import InputError
+from paritycheck.commands import _options
 from paritycheck.commands._console import progress
-from paritycheck.commands._options import ConfigOption, MetricOption
+from paritycheck.commands._options import path_option
 
 if TYPE_CHECKING:
     from paritycheck.comparator._result import Result
 
 EXIT_CODES = {"parity": 0, "mismatch": 1, "inconclusive": 2}
 STDOUT = Path("-")
+_REPORTS = ("json", "markdown", "junit", "html")
 
 
-def compare(
-    paths: Annotated[list[Path] | None, typer.Argument(metavar="[PATH [PATH]]", help="What to compare.")] = None,
-    metrics: Annotated[
-        Path | None, typer.Option(metavar="JSONL", help="The run's metric stream; by default the dump's metrics.jsonl.")
-    ] = None,
-    standard: Annotated[Path | None, typer.Option(metavar="FILE", help="A standard that the run must meet.")] = None,
-    portable: Annotated[bool, typer.Option("--portable", help="Judge the standard's portable part alone.")] = False,
-    metric: MetricOption = None,
-    config: ConfigOption = None,
-    clip_range: Annotated[float, typer.Option(metavar="NUMBER", help="The trainer's clip range.")] = 1e-4,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the result as JSON; - is stdout.")] = None,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Markdown summary.")] = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one offline HTML page.")] = None,
-) -> None:
+@click.command(short_help="Say whether two sides agree bit for bit, and if not, why.")
+@click.argument("paths", nargs=-1, type=_options.PATH, metavar="[PATH [PATH]]")
+@path_option("--metrics", metavar="JSONL", text="The run's metric stream; by default the dump's metrics.jsonl.")
+@path_option("--standard", metavar="FILE", text="A standard that the run must meet.")
+@click.option("--portable", is_flag=True, help="Judge the standard's portable part alone.")
+@_options.metric_globs
+@_options.config
+@click.option("--clip-range", default=1e-4, metavar="NUMBER", help="The trainer's clip range.")
+@path_option("--json", metavar="FILE", text="Write the result as JSON; - is stdout.")
+@path_option("--markdown", metavar="FILE", text="Write a Markdown summary.")
+@path_option("--junit", metavar="FILE", text="Write JUnit XML.")
+@path_option("--html", metavar="FILE", text="Write one offline HTML page.")
+def compare(paths: tuple[Path, ...], **options: Any) -> None:
     """Say whether two sides agree bit for bit, and if not, why.
 
     Give one dump that holds both sides, or two paths: a rollout and a train dump, two runs of one side, two standards,
@@ -47,23 +47,12 @@ def compare(
     from paritycheck import _api
     from paritycheck.comparator._result import Result
 
-    asked = {"json": json, "markdown": markdown, "junit": junit, "html": html}
-    reports = {kind: path for kind, path in asked.items() if path is not None}
-    paths = paths or []
-    _guard(list(reports.values()), [path for path in (*paths, metrics, standard, config) if path is not None])
+    reports = {kind: path for kind in _REPORTS if (path := options.pop(kind)) is not None}
+    _guard([*reports.values()], [*paths, *(value for value in options.values() if isinstance(value, Path))])
     _tune_memory()
     try:
         with progress() as meter:
-            result = _api.compare(
-                *paths,
-                metrics=metrics,
-                standard=standard,
-                portable=portable,
-                config=config,
-                metric_globs=metric or [],
-                clip_range=clip_range,
-                progress=meter,
-            )
+            result = _api.compare(*paths, progress=meter, **options)
     except InputError as error:
         # Otherwise CI would publish whatever an earlier run left in these files.
         _write(reports, Result(paths=tuple(map(str, paths)), doubts=(str(error),)))
@@ -72,7 +61,7 @@ def compare(
         _write(reports, result)
     finally:
         _print(result, to_stderr=STDOUT in reports.values())
-    raise typer.Exit(EXIT_CODES[result.verdict])
+    sys.exit(EXIT_CODES[result.verdict])
 
 
 def _tune_memory() -> None:

@@ -6,14 +6,15 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-from typer.core import TyperCommand
+import click
 
 from paritycheck._errors import InputError
-from paritycheck.commands import _capture_options as options
+from paritycheck.commands import _options
+from paritycheck.commands._capture_options import capture_options, checked_capture, with_folder
 from paritycheck.commands._console import progress, say
 
 if TYPE_CHECKING:
@@ -23,46 +24,35 @@ DEFAULT_RECIPE = "sd3-fp16"
 _COMMAND = "paritycheck.command"
 
 
-class Command(TyperCommand):
+class _Command(click.Command):
     """The parser drops `--`, which is all that tells a command from a recipe."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if "--" in args:
             cut = args.index("--")
             args, ctx.meta[_COMMAND] = args[:cut], args[cut + 1 :]
         return super().parse_args(ctx, args)
 
 
-def dump(
-    context: typer.Context,
-    recipe: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[RECIPE | -- COMMAND...]", help=f"A TOML file or a built-in name. [default: {DEFAULT_RECIPE}]"
-        ),
-    ] = None,
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe's key. May be repeated.")
-    ] = None,
-    out: options.OutOption = None,
-    side: options.SideOption = None,
-    values: options.ValuesOption = options.Values.boundary,
-    tap: options.TapOption = None,
-    model: options.ModelOption = None,
-    sites: options.SitesOption = None,
-    ops: options.OpsOption = None,
-    rows: options.RowsOption = 1.0,
-    budget: options.BudgetOption = options.DEFAULT_BUDGET,
-) -> None:
-    """Capture a recipe's paired run, or the DiT in every Python process that COMMAND starts."""
-    capture = options.checked_capture(side, values, tap, model, sites, ops, rows, budget)
-    command = context.meta.get(_COMMAND)
+@click.command(cls=_Command, short_help="Capture a built-in paired run, or your own command.")
+@click.argument("recipe", nargs=-1, metavar="[RECIPE | -- COMMAND...]")
+@_options.overrides
+@capture_options
+def dump(recipe: tuple[str, ...], overrides: tuple[str, ...], out: Path | None, **options: Any) -> None:
+    """Capture a recipe's paired run, or the DiT in every Python process that COMMAND starts.
+
+    RECIPE is a TOML file or a built-in name, such as sd3-bf16 or wan-fp32. The default is sd3-fp16.
+
+    Exits 0 when it captured, 2 when it captured nothing, and with COMMAND's own code when that fails.
+    """
+    capture = checked_capture(**options)
+    command = click.get_current_context().meta.get(_COMMAND)
     if command is None:
-        if recipe and len(recipe) > 1:
+        if len(recipe) > 1:
             raise InputError(f"dump takes one recipe. To capture a command: paritycheck dump -- {shlex.join(recipe)}")
-        if side:
+        if capture.side:
             raise InputError("a recipe runs both sides. Leave out --side, or give a command after --.")
-        capture, code = _run_recipe(recipe[0] if recipe else DEFAULT_RECIPE, overrides or [], capture, out), 0
+        capture, code = _run_recipe(recipe[0] if recipe else DEFAULT_RECIPE, [*overrides], capture, out), 0
     else:
         if recipe or overrides:
             raise InputError("give a recipe with its --set options, or a command after --, but not both.")
@@ -70,7 +60,7 @@ def dump(
             raise InputError("no command follows --. Give one, as in: paritycheck dump -- python train.py")
         if shutil.which(command[0]) is None:
             raise InputError(f"{command[0]}: no such program. Check its name and PATH; run a script as `python FILE`.")
-        capture = options.with_folder(capture, out)
+        capture = with_folder(capture, out)
         _save_command(capture, command)
         code = _run_command(command, capture)
     _conclude(capture, code)
@@ -81,7 +71,7 @@ def _run_recipe(name: str, overrides: list[str], capture: "Capture", out: Path |
     from paritycheck.paired._run import run_recipe
 
     recipe = load_recipe(name, overrides)
-    capture = options.with_folder(capture, out)
+    capture = with_folder(capture, out)
     run_recipe(recipe, capture, say)
     return capture
 
@@ -145,4 +135,4 @@ def _conclude(capture: "Capture", code: int) -> None:
         say(summary(found))
     if code:
         say(f"The command failed with exit code {code}.")
-        raise typer.Exit(code)
+        sys.exit(code)

@@ -2,42 +2,31 @@
 
 import json
 import shlex
-from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Any
 
-import typer
+import click
 
-from paritycheck.commands import _capture_options as options
+from paritycheck.commands._capture_options import capture_options, checked_capture, with_folder
 from paritycheck.commands._console import say
 
 
-class Form(StrEnum):
-    shell = "shell"
-    ray = "ray"
-
-
-def env(
-    form: Annotated[
-        Form | None,
-        typer.Option("--format", help="Shell exports, or a Ray runtime_env. [default: both, the second as a comment]"),
-    ] = None,
-    out: options.OutOption = None,
-    side: options.SideOption = None,
-    values: options.ValuesOption = options.Values.boundary,
-    tap: options.TapOption = None,
-    model: options.ModelOption = None,
-    sites: options.SitesOption = None,
-    ops: options.OpsOption = None,
-    rows: options.RowsOption = 1.0,
-    budget: options.BudgetOption = options.DEFAULT_BUDGET,
-) -> None:
+@click.command(short_help="Print the environment that captures a running cluster.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["shell", "ray"]),
+    help="Shell exports, or a Ray runtime_env. [default: both, the second as a comment]",
+)
+@capture_options
+def env(form: str | None, out: Path | None, **options: Any) -> None:
     """Make a dump's folder, and print the environment that captures into it, for a cluster that is already running."""
     from paritycheck.hooks._launch import environment
 
-    capture = options.with_folder(options.checked_capture(side, values, tap, model, sites, ops, rows, budget), out)
+    capture = with_folder(checked_capture(**options), out)
     variables = environment(capture)
     runtime_env = json.dumps({"env_vars": variables})
-    if form is Form.ray:
+    if form == "ray":
         print(runtime_env)
     else:
         for name, value in variables.items():

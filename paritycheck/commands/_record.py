@@ -1,43 +1,34 @@
 """paritycheck record."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
+from paritycheck.commands import _options
 from paritycheck.commands._console import progress, say
-from paritycheck.commands._options import ConfigOption, MetricOption
 from paritycheck.report._text import printable
 
 
-def record(
-    standard: Annotated[Path, typer.Option(metavar="FILE", help="The standard to write.")],
-    dumps: Annotated[list[Path] | None, typer.Argument(metavar="[DIR]...", help="A dump for each run.")] = None,
-    metrics: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="JSONL", help="A metric stream for each run; by default the dump's metrics.jsonl."),
-    ] = None,
-    metric: MetricOption = None,
-    config: ConfigOption = None,
-    allow_mismatch: Annotated[bool, typer.Option("--allow-mismatch", help="Record a run that fails parity.")] = False,
-) -> None:
+@click.command(short_help="Record a standard that later runs must reproduce.")
+@click.argument("dumps", nargs=-1, type=_options.PATH, metavar="[DIR]...")
+@_options.path_option("--standard", required=True, metavar="FILE", text="The standard to write.")
+@_options.repeated(
+    "--metrics", type=_options.PATH, metavar="JSONL", text="A run's metric stream; by default its dump's metrics.jsonl."
+)
+@_options.metric_globs
+@_options.config
+@click.option("--allow-mismatch", is_flag=True, help="Record a run that fails parity.")
+def record(dumps: tuple[Path, ...], standard: Path, metrics: tuple[Path, ...], **options: Any) -> None:
     """Record a standard that later runs must reproduce.
 
-    Several runs must repeat one another. The standard keeps its waivers, its tolerances and its records of other
-    hardware and library classes.
+    Give a dump for each run. Several runs must repeat one another. The standard keeps its waivers, its tolerances
+    and its records of other hardware and library classes.
     """
     from paritycheck import _api
 
     with progress() as meter:
-        recording = _api.record(
-            dumps or [],
-            metrics or [],
-            standard,
-            config=config,
-            metric_globs=metric or [],
-            allow_mismatch=allow_mismatch,
-            progress=meter,
-        )
+        recording = _api.record(dumps, metrics, standard, progress=meter, **options)
     state = "new" if recording.created else "old -> new" if recording.changes else "nothing changed"
     for line in (f"Recorded {standard} ({state})", *(f"  {change}" for change in recording.changes)):
         print(printable(line))

@@ -6,12 +6,13 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from paritycheck._errors import InputError
 from paritycheck.commands._console import progress
+from paritycheck.commands._options import PATH
 from paritycheck.report._text import printable
 
 if TYPE_CHECKING:
@@ -20,14 +21,14 @@ if TYPE_CHECKING:
 _BRIEF = 12
 
 
-def show(
-    dump: Annotated[Path, typer.Argument(metavar="DUMP", help="The folder that `paritycheck dump` wrote.")],
-    site: Annotated[str | None, typer.Argument(metavar="[SITE]", help="Print this site, argument or weight.")] = None,
-    call: Annotated[int | None, typer.Option(metavar="N", help="Which call or step. [default: the first]")] = None,
-    row: Annotated[int | None, typer.Option(metavar="N", help="Which row of SITE. [default: all]")] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Shorten nothing; list arguments and weights too.")] = False,
-) -> None:
-    """List a dump's processes, calls, sites and sizes, or print one tensor."""
+@click.command(short_help="List a dump, or print one of its tensors.")
+@click.argument("dump", type=PATH)
+@click.argument("site", required=False)
+@click.option("--call", type=int, metavar="N", help="Which call or step. [default: the first]")
+@click.option("--row", type=int, metavar="N", help="Which row of SITE. [default: all]")
+@click.option("--all", "everything", is_flag=True, help="Shorten nothing; list arguments and weights too.")
+def show(dump: Path, site: str | None, call: int | None, row: int | None, everything: bool) -> None:
+    """List a dump's processes, calls, sites and sizes, or print SITE: a site, a module's argument or a weight."""
     from paritycheck.dump._reader import open_dump
 
     if row is not None and site is None:

@@ -92,11 +92,11 @@ def _lone_tensor(file: str) -> list[Entry]:
     try:
         descriptor = os.open(file, os.O_RDONLY)
         try:
-            data = os.read(descriptor, SMALL_FILE_BYTES)
+            if (size := os.lseek(descriptor, 0, os.SEEK_END)) >= SMALL_FILE_BYTES:
+                return []
+            data = os.pread(descriptor, size, 0)
         finally:
             os.close(descriptor)
-        if len(data) == SMALL_FILE_BYTES:
-            return []
         ((name, tensor),) = deserialize(data)
         values, dtype = tensor["data"], DTYPE_NAMES[tensor["dtype"]]
     # The general reader takes the rest, and says what is wrong with them.
@@ -107,7 +107,7 @@ def _lone_tensor(file: str) -> list[Entry]:
 
 
 def _safetensors(file: str) -> list[Entry]:
-    opened = open_file(Path(file))
+    opened = open_file(file)
     entries = []
     for name, item in opened.items.items():
         if item.dtype not in DTYPE_NAMES:

@@ -33,7 +33,7 @@ def no_progress(task: str, done: int, total: int) -> None:
     """The default for callers that show none."""
 
 
-def damaged(path: Path, cause: str) -> InputError:
+def damaged(path: Path | str, cause: str) -> InputError:
     return InputError(f"{path}: damaged: {cause}. {_AGAIN}")
 
 
@@ -200,7 +200,7 @@ class Folder:
         return self._recent[path]
 
     @cached_property
-    def _places(self) -> dict[str, tuple[Path, int, int]]:
+    def _places(self) -> dict[str, tuple[Path | str, int, int]]:
         files = map(open_file, self.path.glob("*.safetensors"))
         return {name: (file.path, *file.span(name)) for file in files for name in file.items if len(name) == 16}
 
@@ -230,7 +230,11 @@ def process_folders(path: Path) -> list[Path]:
 
 
 def is_dump(path: Path) -> bool:
-    return bool(process_folders(path)) or any(path.glob(f"run-*{schema.WHOLE}")) or any(_run_failures(path))
+    for parent, _, files in os.walk(path):
+        markers = (schema.INCOMPLETE, schema.WHOLE) if parent == str(path) else schema.INCOMPLETE
+        if schema.PROCESS_FILE in files or any(name.startswith("run-") and name.endswith(markers) for name in files):
+            return True
+    return False
 
 
 def _run_failures(path: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """Read safetensors files without the library's numpy reader, which fails on fp8."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,7 +46,7 @@ _ITEM = msgspec.json.Decoder(Item)
 
 @dataclass(frozen=True, slots=True)
 class TensorFile:
-    path: Path
+    path: Path | str
     metadata: dict[str, str]
     items: dict[str, Item]
     data_start: int
@@ -62,7 +61,7 @@ class TensorFile:
         return read_span(self.path, *self.span(name))
 
 
-def open_file(path: Path) -> TensorFile:
+def open_file(path: Path | str) -> TensorFile:
     try:
         with safe_open(path, "numpy") as valid:
             metadata = valid.metadata() or {}
@@ -75,11 +74,11 @@ def open_file(path: Path) -> TensorFile:
     return TensorFile(path, metadata, items, 8 + size)
 
 
-def read_span(path: Path, offset: int, size: int) -> np.ndarray:
+def read_span(path: Path | str, offset: int, size: int) -> np.ndarray:
     """Read, where a mapping would grow the resident set with every byte compared."""
     data = np.empty(size, np.uint8)
     try:
-        with open(os.fspath(path), "rb") as file:
+        with open(path, "rb") as file:
             file.seek(offset)
             count = file.readinto(data.data)
     except OSError as error:
