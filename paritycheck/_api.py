@@ -3,13 +3,13 @@
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paritycheck._errors import InputError
 from paritycheck.comparator._result import DEFAULT_CLIP_RANGE, Result, Series
-from paritycheck.dump._reader import Progress, is_dump, no_progress, open_dump
+from paritycheck.dump._reader import Dump, Progress, is_dump, no_progress, open_dump
 from paritycheck.dump._schema import METRICS_FILE
 from paritycheck.standards._format import Config, Metrics, Standard, load_config, load_standard, save_standard
 from paritycheck.standards._metrics import gap_warnings, load_stream, select, without_timings
@@ -40,7 +40,7 @@ def compare(
         if len(given) != 2 or stream or standard:
             raise InputError(f"{given[0]}: give two standards alone, or a run with --metrics JSONL --standard FILE.")
         return _compare_standards(given, config_path, metric_globs)
-    dumps = _dumps(given)
+    dumps = [open_dump(path, progress) for path in _dumps(given)]
     if standard is None:
         if metric_globs:
             raise InputError("--metric chooses among a standard's metrics. Give one with --standard FILE.")
@@ -61,7 +61,7 @@ def compare(
     rules = load_config(config_path, loaded)
     series = _metrics(dumps, stream)
     result = _judge(given, dumps, series, rules, clip_range, progress)
-    run = observe(str(given[0] if given else stream), dumps, result, series, progress)
+    run = observe(str(given[0] if given else stream), dumps, result, series)
     return check_run(run, loaded, path, config=rules, globs=metric_globs, portable=portable, command=command)
 
 
@@ -89,14 +89,15 @@ def record(
     old = load_standard(standard) if standard.exists() else None
     rules = load_config(config, old)
     runs, warnings = [], []
-    for paths, stream in _runs(dumps, streams):
+    for opened, stream in _runs(dumps, streams, progress):
+        paths = [dump.path for dump in opened]
         name = str(paths[0] if paths else stream)
-        series = _metrics(paths, stream)
-        result = _judge(paths, paths, series, rules, DEFAULT_CLIP_RANGE, progress)
+        series = _metrics(opened, stream)
+        result = _judge(paths, opened, series, rules, DEFAULT_CLIP_RANGE, progress)
         if paths:
             warnings += _require_parity(name, paths, result, allow_mismatch)
         warnings += result.warnings
-        runs.append(observe(name, paths, result, series, progress))
+        runs.append(observe(name, opened, result, series))
     new = build_standard(runs, old, standard, rules, metric_globs)
     save_standard(standard, new)
     changes = tuple(describe_change(old, new, runs[0].machine_class))
@@ -134,23 +135,23 @@ def _dumps(paths: Sequence[Path]) -> Sequence[Path]:
     return ours
 
 
-def _is_one_run(dumps: Sequence[Path]) -> bool:
+def _is_one_run(dumps: Sequence[Dump]) -> bool:
     """One folder, or a folder for each side."""
     if len(dumps) != 2:
         return len(dumps) == 1
     from paritycheck.comparator._sides import split_sides
 
-    first, second = split_sides([open_dump(path) for path in dumps])
+    first, second = split_sides(dumps)
     return not first.present & second.present
 
 
-def _metrics(dumps: Sequence[Path], stream: Path | None) -> Metrics | None:
-    beside = [path / METRICS_FILE for path in dumps if (path / METRICS_FILE).is_file()]
-    stream = stream or next((path for path in beside if path.stat().st_size), None)
+def _metrics(dumps: Sequence[Dump], stream: Path | None) -> Metrics | None:
+    beside = [dump.path / METRICS_FILE for dump in dumps]
+    stream = stream or next((path for path in beside if path.is_file() and path.stat().st_size), None)
     return None if stream is None else load_stream(stream)
 
 
-def _metrics_to_show(dumps: Sequence[Path], stream: Path | None) -> tuple[Metrics | None, list[str]]:
+def _metrics_to_show(dumps: Sequence[Dump], stream: Path | None) -> tuple[Metrics | None, list[str]]:
     """A stream that nobody asked for, such as one that a kill cut short, must not stand in the way of a verdict."""
     try:
         return _metrics(dumps, stream), []
@@ -162,7 +163,7 @@ def _metrics_to_show(dumps: Sequence[Path], stream: Path | None) -> tuple[Metric
 
 def _judge(
     paths: Sequence[Path],
-    dumps: Sequence[Path],
+    dumps: Sequence[Dump],
     metrics: Metrics | None,
     config: Config,
     clip_range: float,
@@ -171,7 +172,7 @@ def _judge(
     if dumps:
         from paritycheck.comparator._compare import compare_dumps
 
-        result = compare_dumps(dumps, clip_range=clip_range, progress=progress)
+        result = compare_dumps(dumps, clip_range, progress)
     elif paths:
         from paritycheck.comparator._plain import compare_plain
 
@@ -203,15 +204,21 @@ def _record_command(dumps: Sequence[Path], stream: Path | None, standard: Path, 
     return shlex.join(["paritycheck", "record", *map(str, words)])
 
 
-def _runs(dumps: Sequence[Path], streams: Sequence[Path]) -> list[tuple[Sequence[Path], Path | None]]:
-    if not dumps and not streams:
+def _runs(
+    paths: Sequence[Path], streams: Sequence[Path], progress: Progress
+) -> Iterator[tuple[Sequence[Dump], Path | None]]:
+    if not paths and not streams:
         raise InputError("Nothing to record. Give a dump, or --metrics JSONL.")
-    if not dumps:
-        return [((), stream) for stream in streams]
-    groups = [dumps] if _is_one_run(dumps) else [[path] for path in dumps]
-    if streams and len(streams) != len(groups):
-        raise InputError(f"{len(groups)} runs and {len(streams)} streams were given. Give --metrics once for each run.")
-    return [(group, streams[index] if streams else None) for index, group in enumerate(groups)]
+    runs: Iterable[Sequence[Dump]] = ([open_dump(path, progress)] for path in paths) if paths else [()] * len(streams)
+    count = len(paths or streams)
+    # Two dumps may be the sides of one run. More are opened one at a time.
+    if len(paths) == 2:
+        pair = [dump for (dump,) in runs]
+        runs = [pair] if _is_one_run(pair) else [[dump] for dump in pair]
+        count = len(runs)
+    if streams and len(streams) != count:
+        raise InputError(f"{count} runs and {len(streams)} streams were given. Give --metrics once for each run.")
+    return ((dumps, streams[index] if streams else None) for index, dumps in enumerate(runs))
 
 
 def _require_parity(name: str, paths: Sequence[Path], result: Result, allow_mismatch: bool) -> list[str]:

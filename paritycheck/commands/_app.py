@@ -46,6 +46,7 @@ def _invoke() -> None:
     try:
         with app.make_context("paritycheck", sys.argv[1:]) as context:
             app.invoke(context)
+        sys.exit(0)
     finally:
         sys.stdout.flush()
 

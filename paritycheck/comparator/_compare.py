@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -13,14 +12,14 @@ from paritycheck.comparator._diagnose import diagnose
 from paritycheck.comparator._diff import heat_map
 from paritycheck.comparator._judge import Judgement, Run, judge_repeat, judge_training
 from paritycheck.comparator._ranks import merge_engine_ranks, merge_trainer_ranks, missing_ranks
-from paritycheck.comparator._result import DEFAULT_CLIP_RANGE, EntryDtype, HeatMap, Result, Rows, Site
+from paritycheck.comparator._result import EntryDtype, HeatMap, Result, Rows, Site
 from paritycheck.comparator._rows import Pair
 from paritycheck.comparator._samples import tie_steps
 from paritycheck.comparator._sides import Sides, split_sides
 from paritycheck.comparator._steps import StepPair, judge_steps, pair_steps
 from paritycheck.comparator._tally import Group, group_pairs, tally_groups, totals
 from paritycheck.comparator._unshard import unshard
-from paritycheck.dump._reader import Dump, Event, Progress, no_progress, open_dump
+from paritycheck.dump._reader import Dump, Event, Progress, no_progress
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,10 @@ class _Task:
     events: list[tuple[list[Event], list[Event]]]
 
 
-def compare_dumps(
-    paths: Sequence[Path], *, clip_range: float = DEFAULT_CLIP_RANGE, progress: Progress = no_progress
-) -> Result:
+def compare_dumps(dumps: Sequence[Dump], clip_range: float, progress: Progress) -> Result:
+    paths = [dump.path for dump in dumps]
     if len(paths) == 2 and paths[0].resolve() == paths[1].resolve():
         raise InputError(f"{paths[0]} was given twice, and a dump always equals itself. Give it once, or give another.")
-    dumps = [open_dump(path, progress) for path in paths]
     split = split_sides(dumps)
     task = _plan(dumps, split)
     training = task.sides[0] == "train"

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from paritycheck.comparator._result import LogProb, Result
 from paritycheck.comparator._sides import split_sides
 from paritycheck.dump._dtypes import short
-from paritycheck.dump._reader import Event, Progress, open_dump
+from paritycheck.dump._reader import Dump, Event
 from paritycheck.dump._schema import Side
 from paritycheck.standards import _provenance
 from paritycheck.standards._digests import Trace, trace
@@ -34,11 +33,11 @@ class Run:
         return {side: each.summary() for side, each in self.traces.items()}
 
 
-def observe(name: str, dumps: Sequence[Path], result: Result, metrics: Metrics | None, progress: Progress) -> Run:
+def observe(name: str, dumps: Sequence[Dump], result: Result, metrics: Metrics | None) -> Run:
     if not dumps:
         return Run(name=name, result=result, metrics=metrics, provenance=_provenance.of_this_machine())
     events: dict[Side, list[Event]] = {}
-    for sides in split_sides([open_dump(path, progress) for path in dumps]):
+    for sides in split_sides(dumps):
         for side in sorted(sides.present):
             events.setdefault(side, []).extend(sides.events[side])
     calls = {side: [event for event in found if event.record.kind == "call"] for side, found in events.items()}
@@ -46,7 +45,7 @@ def observe(name: str, dumps: Sequence[Path], result: Result, metrics: Metrics |
         name=name,
         result=result,
         metrics=metrics,
-        provenance=_provenance.of_dump(dumps, calls),
+        provenance=_provenance.of_dump([dump.path for dump in dumps], calls),
         machine_class=_provenance.machine_class(calls),
         traces={side: trace(found) for side, found in events.items()},
     )
