@@ -47,9 +47,8 @@ def diagnose(
 
 
 def _output_unequal(group: Group) -> bool:
-    return any(
-        site.startswith(OUTPUT_SITE) and not equal for site, equal in zip(group.plan.sites, group.equal, strict=True)
-    )
+    unequal = np.flatnonzero(group.plan.at_boundary & ~group.equal)
+    return any(group.plan.sites[index].startswith(OUTPUT_SITE) for index in unequal)
 
 
 def _only_scores(step: StepPair) -> bool:
@@ -62,11 +61,10 @@ def _row_leads(case: Case, groups: Sequence[Group], parted: float) -> list[Lead]
     leads: list[Lead] = []
     for number, group in enumerate(sorted(groups, key=lambda group: min(pair.step for pair in group.pairs))):
         first_site = group.plan.sites[int(np.argmin(group.equal))]
-        pair = _representative(group)
-        if not group.equal[0] and pair.step > parted:
+        if not group.equal[0] and min(pair.step for pair in group.pairs) > parted:
             own = []
         elif number < MAX_EXAMINED or first_site not in by_first_site:
-            own = sorted(examine_row(case, View(group, pair)), key=importance)
+            own = sorted(examine_row(case, View(group, _representative(group))), key=importance)
             by_first_site.setdefault(first_site, own)
             leads += own
         else:

@@ -32,6 +32,8 @@ class Plan:
     slots: np.ndarray
     same_dtype: np.ndarray
     same_shape: np.ndarray
+    # Which sites are the DiT's own inputs and outputs.
+    at_boundary: np.ndarray
     renames: tuple[Rename, Rename]
     # Both sides run one DiT class.
     same_class: bool
@@ -145,6 +147,7 @@ def make_plan(pairs: Sequence[Pair]) -> Plan:
         slots=np.array([options[site][0] for site in sites], dtype=np.intp).reshape(-1, 2),
         same_dtype=np.array([a.dtype == b.dtype for a, b in chosen], dtype=bool),
         same_shape=np.array([_fits(a, b, two_implementations) for a, b in chosen], dtype=bool),
+        at_boundary=np.array([not a.module for a, _ in chosen], dtype=bool),
         renames=renames,
         same_class=left.model == right.model,
         alternatives={index: options[site][1] for index, site in enumerate(sites) if len(options[site]) > 1},

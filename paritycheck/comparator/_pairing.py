@@ -8,19 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from paritycheck.comparator._casts import overlap, relate, relative_distance
+from paritycheck.comparator._neighbours import MARGIN, Neighbours, direction_of, distances
 from paritycheck.comparator._rows import Row, is_timestep
 from paritycheck.dump._dtypes import cast, same_bits, widen
+from paritycheck.dump._fingerprints import SKETCH_SIZE
 from paritycheck.dump._reader import Stored
 
 # After one scale is fitted, a latent this close differs by rounding alone, down to bf16.
 ROUNDING = 2.0**-8
-# A latent this close is the same latent after fp8 or added noise. Where several are, the cond decides.
-NEAR = 0.2
-# How many times further the runner-up must be.
-MARGIN = 3.0
-# The nearest-neighbour search is linear in the rollout. Once it has failed this often, the dumps are unrelated.
+# A search that fails has looked at the whole rollout. Once it has failed this often, the dumps are unrelated.
 MAX_FAILED_SEARCHES = 2000
-_NEIGHBOURS = 16
 
 # Rows with identical inputs, in time order.
 Class = list[Row]
@@ -46,7 +43,7 @@ class Index:
             if latent not in self._by_latent:
                 self._by_key[members[0].key].append(latent)
             self._by_latent[latent].append(members)
-        self._directions: dict[int, tuple[list[int], np.ndarray]] = {}
+        self._neighbours: dict[int, tuple[list[int], Neighbours]] = {}
         self._distances: dict[tuple[int, int], float] = {}
         self._failed_searches = 0
 
@@ -74,7 +71,7 @@ class Index:
         # One number a row, such as a timestep or a guidance scale, may be in another unit.
         conds = [slot.site for slot in row.event.layout.slots[1:] if slot.role == "input" and len(slot.shape) > 1]
         conds = [site for site in conds if not is_timestep(site)]
-        same_latent = _distances(_direction(other.sketch)[None], _direction(row.sketch))[0] <= ROUNDING
+        same_latent = distances(direction_of(other.sketch)[None], direction_of(row.sketch))[0] <= ROUNDING
         return same_latent and all(self._distance(row.site(site), other.site(site)) <= ROUNDING for site in conds)
 
     def _with_latent(self, row: Row, latent: int) -> list[Class]:
@@ -82,37 +79,35 @@ class Index:
             return self._by_latent[latent]
         size = math.prod(row.latent.shape)
         bucket = [other for other in self._by_key.get(row.key, ()) if self._size(other) == size]
-        direction = _direction(row.sketch)
+        direction = direction_of(row.sketch)
         if bucket:
-            distances = _distances(self._stack(bucket), direction)
-            if distances.min() <= ROUNDING:
+            apart = distances(self._stack(bucket), direction)
+            if apart.min() <= ROUNDING:
                 # Several latents may round to this one; the cond then decides, or the row is ambiguous.
-                close = np.flatnonzero(distances <= distances.min() * 1.05 + 1e-7)
+                close = np.flatnonzero(apart <= apart.min() * 1.05 + 1e-7)
                 return [members for i in close for members in self._by_latent[bucket[i]]]
         return self._search(row, size, direction)
 
     def _search(self, row: Row, size: int, direction: np.ndarray) -> list[Class]:
         if self._failed_searches >= MAX_FAILED_SEARCHES:
             return []
-        if size not in self._directions:
+        if size not in self._neighbours:
             latents = [latent for latent in self._by_latent if self._size(latent) == size]
-            self._directions[size] = latents, self._stack(latents) if latents else np.empty((0, len(direction)))
-        latents, directions = self._directions[size]
-        nearest = np.argsort(directions @ -direction)[:_NEIGHBOURS]
-        distances = _distances(directions[nearest], direction)
-        near = [latents[i] for i in nearest[distances <= min(NEAR, MARGIN * distances.min(initial=NEAR))]]
-        if near:
+            self._neighbours[size] = latents, Neighbours(self._stack(latents))
+        latents, neighbours = self._neighbours[size]
+        near = [latents[place] for place in neighbours.near(direction)]
+        self._failed_searches += not near
+        if len(near) > 1:
             relations = {latent: relate(row.sketch, self._by_latent[latent][0][0].sketch) for latent in near}
-            casts = [latent for latent, relation in relations.items() if relation is not None and relation.exact]
-            return [members for latent in casts or near for members in self._by_latent[latent]]
-        self._failed_searches += 1
-        return []
+            near = [latent for latent, relation in relations.items() if relation and relation.exact] or near
+        return [members for latent in near for members in self._by_latent[latent]]
 
     def _size(self, latent: int) -> int:
         return math.prod(self._by_latent[latent][0][0].latent.shape)
 
     def _stack(self, latents: list[int]) -> np.ndarray:
-        return np.stack([_direction(self._by_latent[latent][0][0].sketch) for latent in latents])
+        directions = [direction_of(self._by_latent[latent][0][0].sketch) for latent in latents]
+        return np.array(directions, np.float32).reshape(-1, SKETCH_SIZE)
 
     def _nearest_inputs(self, row: Row, classes: list[Class], sites: list[str]) -> list[int]:
         """The classes whose cond is clearly nearest, and among those, whose timestep is.
@@ -123,8 +118,9 @@ class Index:
         for group in ([s for s in sites if not is_timestep(s)], [s for s in sites if is_timestep(s)]):
             agreed = set(best)
             for site in group:
-                distances = {i: self._distance(row.site(site), classes[i][0].site(site)) for i in best}
-                agreed &= {i for i, distance in distances.items() if distance <= MARGIN * min(distances.values())}
+                apart = {i: self._distance(row.site(site), classes[i][0].site(site)) for i in best}
+                limit = MARGIN * min(apart.values())
+                agreed &= {i for i, distance in apart.items() if distance <= limit}
             if not agreed:
                 break
             best = agreed
@@ -142,15 +138,6 @@ class Index:
 def latest_before(members: Class, row: Row) -> Row:
     """Of rollouts with the same inputs, the trainer is replaying the last one that it could have seen."""
     return next((member for member in reversed(members) if member.record.time <= row.record.time), members[0])
-
-
-def _direction(sketch: np.ndarray) -> np.ndarray:
-    finite = np.where(np.isfinite(sketch), sketch, 0).astype(np.float64)
-    return (finite / (np.linalg.norm(finite) or 1.0)).astype(np.float32)
-
-
-def _distances(directions: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(directions - direction, axis=1)
 
 
 def _input_distance(ours: Stored, theirs: Stored) -> float:

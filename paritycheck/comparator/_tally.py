@@ -137,9 +137,5 @@ def keeps_all_values(pair: Pair) -> bool:
 
 
 def _measurable(group: Group, pair: Pair) -> list[int]:
-    plan = group.plan
-    indices: list[int] = np.flatnonzero(~group.equal & plan.same_shape).tolist()
-    if keeps_all_values(pair):
-        return indices
-    slots = pair.left.event.layout.slots
-    return [index for index in indices if not slots[plan.slots[index, 0]].module]
+    kept = keeps_all_values(pair) | group.plan.at_boundary
+    return np.flatnonzero(~group.equal & group.plan.same_shape & kept).tolist()

@@ -115,6 +115,7 @@ class Event:
     table: Table
     digests: np.ndarray
     sketches: np.ndarray
+    _path: Path | None = field(default=None, init=False)
 
     @property
     def layout(self) -> Layout:
@@ -122,7 +123,8 @@ class Event:
 
     @property
     def path(self) -> Path:
-        return self.folder.path / schema.record_file(self.record.seq)
+        self._path = self._path or self.folder.path / schema.record_file(self.record.seq)
+        return self._path
 
     def position(self, row: int) -> int:
         return row if self.record.rows is None else self.record.rows[row]

@@ -7,6 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from paritycheck.comparator._casts import relate
 from paritycheck.comparator._causes._schedule import fit_shift
+from paritycheck.comparator._neighbours import Neighbours, direction_of
 from paritycheck.dump._dtypes import cast
 from paritycheck.dump._fingerprints import CHUNK, digest, row_keys, sketch
 from tests.comparator.synthetic import normal
@@ -62,3 +63,21 @@ def test_a_cast_is_confirmed_and_a_near_miss_is_not(seed):
 def test_the_shift_is_fitted(shift):
     even = np.linspace(1, 0.001, 10)
     assert fit_shift(cast(shift * even / (1 + (shift - 1) * even), "float32")) == pytest.approx(shift, rel=0.003)
+
+
+@pytest.mark.parametrize("count", [0, 3, 300, 6000])
+def test_a_noisy_latent_finds_its_own_among_few_or_many_and_a_stranger_finds_none(count):
+    sketches = normal(0, count, 256)
+    neighbours = Neighbours(np.array([*map(direction_of, sketches)], np.float32).reshape(-1, 256))
+    for place in range(min(count, 300)):
+        noisy = sketches[place] + normal(place + 1, 256) * (0.01, 0.15)[place % 2]
+        assert neighbours.near(direction_of(noisy)) == [place]
+    assert neighbours.near(direction_of(normal(999, 256))) == []
+
+
+def test_a_latent_that_shares_no_band_of_signs_is_still_found():
+    sketches = normal(0, 6000, 256)
+    sketches[7, ::16] = 1e-6
+    moved = sketches[7].copy()
+    moved[::16] = -1e-6
+    assert Neighbours(np.array([*map(direction_of, sketches)])).near(direction_of(moved)) == [7]
