@@ -67,11 +67,14 @@ def _visits(events: Sequence[Event], rows: RowsByCall) -> Iterator[tuple[list[Ev
 
 
 def _sample_count(calls: list[Event], rows: RowsByCall) -> int:
-    """A lone call whose halves have the same latents is a joint CFG batch."""
     batch = calls[0].record.batch
-    keys = {row.position: row.key for row in rows[calls[0]]}
-    joint = len(calls) == 1 and batch % 2 == 0 and all(keys.get((p + batch // 2) % batch) == k for p, k in keys.items())
-    return batch // 2 if joint else batch
+    return batch // 2 if len(calls) == 1 and is_joint(batch, rows[calls[0]]) else batch
+
+
+def is_joint(batch: int, rows: Sequence[Row]) -> bool:
+    """A call whose halves have the same latents holds both CFG branches."""
+    keys = {row.position: row.key for row in rows}
+    return batch % 2 == 0 and all(keys.get((place + batch // 2) % batch) == key for place, key in keys.items())
 
 
 def tie_steps(events: Sequence[Event], rows: RowsByCall) -> list[Step]:

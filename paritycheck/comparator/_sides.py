@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from paritycheck.comparator._rows import rows_of, timestep_of
-from paritycheck.dump._fingerprints import row_keys
 from paritycheck.dump._reader import Dump, Event, Folder
 from paritycheck.dump._schema import Side
 
@@ -115,23 +114,19 @@ def _stretches(folder: Folder) -> list[list[_Visit]]:
         elif record.kind == "step" and visits and not (visits[-1].drew or visits[-1].scored):
             visits[-1].drew, visits[-1].scored = record.drew, not record.drew
         elif record.kind == "call" and len(event.digests):
-            keys = set(row_keys(event.sketches))
-            if visits and visits[-1].keys == keys and _continues(visits[-1], event):
+            rows = rows_of([event])
+            visit = _Visit({row.key for row in rows}, [event], timestep_of(rows[0]))
+            if visits and _continues(visits[-1], visit):
                 visits[-1].calls.append(event)
             else:
-                visits.append(_Visit(keys, [event], _timestep(event)))
+                visits.append(visit)
     return stretches
 
 
-def _continues(visit: _Visit, event: Event) -> bool:
+def _continues(visit: _Visit, later: _Visit) -> bool:
     """Another branch of the same step, and not a second pass over it."""
-    first = visit.calls[0]
-    same_model = (first.record.instance, first.record.adapters) == (event.record.instance, event.record.adapters)
-    return same_model and not (visit.drew or visit.scored) and visit.timestep == _timestep(event)
-
-
-def _timestep(event: Event) -> float | None:
-    return timestep_of(rows_of([event])[0])
+    marks = [(v.keys, v.timestep, v.calls[0].record.instance, v.calls[0].record.adapters) for v in (visit, later)]
+    return marks[0] == marks[1] and not (visit.drew or visit.scored)
 
 
 def _chains(stretch: list[_Visit]) -> list[list[_Visit]]:

@@ -24,7 +24,7 @@ def _dtype(name: str) -> np.dtype:
 
 
 class _Dtypes(Mapping[str, np.dtype]):
-    """Importing ml_dtypes 0.7 takes longer than comparing two equal dumps, so it waits until a value needs it."""
+    """ml_dtypes is imported only when a value needs it: since 0.7, that takes longer than most comparisons."""
 
     def __getitem__(self, name: str) -> np.dtype:
         return _dtype(name)

@@ -14,10 +14,10 @@ from paritycheck.hooks._engine import RUNTIME, engine
 from paritycheck.hooks._instances import instances
 from paritycheck.hooks._memory import unobserved
 from paritycheck.hooks._sheet import Sheet
+from paritycheck.hooks._signature import Signature
 from paritycheck.hooks._startup import when_imported
 from paritycheck.hooks._state import current, guarded
 from paritycheck.hooks._tensors import qualified
-from paritycheck.hooks._tree import Signature
 
 _STEP_ARGUMENTS = {"batch", "model_output", "sample", "current_sigma", "next_sigma"}
 _DEBUG, _LOG_PROBS = "append_local_rollout_debug_tensors", "append_local_rollout_log_probs"

@@ -1,8 +1,6 @@
 """A DiT's modules under their site names, with wrappers looked through."""
 
-import inspect
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from operator import methodcaller
@@ -15,46 +13,12 @@ from paritycheck.hooks import _lora
 from paritycheck.hooks._config import Capture
 from paritycheck.hooks._names import Names, diffusers_names
 from paritycheck.hooks._settings import Attributes, settings_of
+from paritycheck.hooks._signature import Signature, signature_of
 from paritycheck.hooks._tensors import ancestry, qualified
 
 # The attributes under which wrappers hold the module that they stand in for.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-
-
-@dataclass(frozen=True)
-class Signature:
-    positional: tuple[str, ...]
-    order: dict[str, int]
-    # For each way of calling, the place and name of each argument.
-    _orders: dict[tuple, list[tuple[int, str]]] = field(default_factory=dict)
-
-    @staticmethod
-    def of(function: Callable[..., Any], skip: int = 0) -> "Signature":
-        try:
-            parameters = list(inspect.signature(function).parameters.values())[skip:]
-        except (TypeError, ValueError):
-            parameters = []
-        positional = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-        return Signature(positional, {parameter.name: index for index, parameter in enumerate(parameters)})
-
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The given arguments by name, in the signature's order."""
-        values = (*args, *kwargs.values())
-        if (pattern := (len(args), *kwargs)) not in self._orders:
-            names = [*self.positional[: len(args)], *map(str, range(len(self.positional), len(args)))]
-            keywords = sorted(enumerate(kwargs, len(args)), key=lambda item: self.order.get(item[1], len(self.order)))
-            self._orders[pattern] = [*enumerate(names), *keywords]
-        return {name: values[place] for place, name in self._orders[pattern]}
-
-
-_signatures: "weakref.WeakKeyDictionary[type, Signature]" = weakref.WeakKeyDictionary()
-
-
-def signature_of(cls: Any) -> Signature:
-    if cls not in _signatures:
-        _signatures[cls] = Signature.of(cls.forward, skip=1)
-    return _signatures[cls]
 
 
 @dataclass(eq=False, slots=True)

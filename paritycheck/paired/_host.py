@@ -110,8 +110,7 @@ def _sampling(recipe: Recipe) -> dict[str, Any]:
         "num_frames": rollout.frames,
         "num_inference_steps": rollout.steps,
         **dict.fromkeys(replay_of(recipe).guidance_arguments, rollout.guidance_scale),
-        # Other tiers fuse operators, which changes their rounding.
-        # The strictest level, which 0.5.21 calls "lossless" and later releases "exact".
+        # The one level that fuses no operators. 0.5.21 calls it "lossless", and later releases "exact".
         "quality": QUALITY_LEVELS[0],
         "generator_device": current_platform.device_type,
         "save_output": False,

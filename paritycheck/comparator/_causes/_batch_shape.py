@@ -3,7 +3,8 @@
 from paritycheck.comparator._causes._case import Case
 from paritycheck.comparator._result import Finding
 from paritycheck.comparator._roots import Root
-from paritycheck.comparator._rows import Row, rows_of
+from paritycheck.comparator._rows import rows_of
+from paritycheck.comparator._samples import is_joint
 from paritycheck.comparator._views import Half, View
 
 
@@ -17,7 +18,7 @@ def explain(case: Case, view: View, root: Root) -> Finding | None:
         return None
     settings = {}
     if left.record.batch != right.record.batch:
-        joint = [_is_joint(row) for row in (left, right)]
+        joint = [is_joint(row.record.batch, rows_of([row.event])) for row in (left, right)]
         settings = {"train.cfg": "joint" if joint[1] else "split"} if joint[0] != joint[1] else {}
         samples = [row.record.batch // (1 + both) for row, both in zip((left, right), joint, strict=True)]
         settings |= {"train.micro_batch": str(samples[1])} if samples[0] != samples[1] else {}
@@ -45,9 +46,3 @@ def _batch(half: Half) -> int:
     """The rows that this module ran on: one, if its input was broadcast."""
     first = next(iter(half.arguments.values()), None)
     return 1 if first is not None and not first[0].split else half.row.record.batch
-
-
-def _is_joint(row: Row) -> bool:
-    keys = [other.key for other in rows_of([row.event])]
-    half = len(keys) // 2
-    return half > 0 and keys[:half] == keys[half:]
