@@ -1,6 +1,6 @@
 """Print the tables of docs/benchmarks.md.
 
-Every figure is of a whole process. This one imports little, since a child's peak memory starts from its parent's.
+This process imports little, since a child's peak memory starts from its parent's.
 """
 
 import argparse
@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from benchmarks import capture
 
 PYTHON = sys.executable
 ROOT = Path(__file__).parents[1]
@@ -99,35 +101,38 @@ def compare_table() -> Table:
 
 def rows_table() -> Table:
     yield "Pair and compare, digests only", "Time", "Peak memory", "Target"
-    for rows in (10_000, 100_000):
-        with written("digests", size := (rows, 300, 0, False)) as paths:
+    for rows, off in ((10_000, False), (100_000, False), (100_000, True)):
+        with written("digests", size := (rows, 300, 0, off)) as paths:
             cost = ours(paths, size, repeats=1)
-        target = "60 s, 2,000 MB" if rows == 100_000 else ""
-        yield f"{rows:,} rows of 300 sites", f"{cost.seconds:.1f} s", f"{cost.megabytes:,.0f} MB", target
+        title = "The same, with a cast latent and every site unequal" if off else f"{rows:,} rows of 300 sites"
+        yield title, f"{cost.seconds:.1f} s", f"{cost.megabytes:,.0f} MB", "60 s, 2,000 MB" * (rows == 100_000)
 
 
 def scale_table() -> Table:
-    """CPU time, since the larger run does not fit the page cache."""
-    yield "400 KB pairs, 1% one ULP off", "2,680 pairs (2 GB)", "26,800 pairs (21 GB)", "CPU time", "Peak memory"
+    """CPU time, since the larger runs do not fit the page cache."""
+
+    def row(title: str, small: tuple[float, float], large: tuple[float, float]) -> Sequence[str]:
+        costs = (f"{seconds:.1f} s, {megabytes:,.0f} MB" for seconds, megabytes in (small, large))
+        return title, *costs, *(f"{after / before:.1f}x" for before, after in zip(small, large, strict=True))
+
+    def comparing(kind: str, rows: int) -> tuple[float, float]:
+        with written(kind, size := (rows, 335, 400, True)) as paths:
+            cost = ours(paths, size, repeats=1)
+        return cost.cpu_seconds, cost.megabytes
+
+    yield "Work", "Usual size", "Ten times", "CPU time", "Peak memory"
     if shutil.disk_usage(tempfile.gettempdir()).free < 25e9:
         sys.exit("The part `scale` needs 25 GB free. Point TMPDIR at a larger disk, or name the other parts.")
     for kind, title in FORMATS.items():
-        costs = []
-        for rows in (8, 80):
-            with written(kind, size := (rows, 335, 400, True)) as paths:
-                costs.append(ours(paths, size, repeats=1))
-        small, large = costs
-        growth = (f"{large.cpu_seconds / small.cpu_seconds:.1f}x", f"{large.megabytes / small.megabytes:.1f}x")
-        yield title, *(f"{cost.cpu_seconds:.1f} s, {cost.megabytes:.0f} MB" for cost in costs), *growth
+        yield row(f"Compare 2,680 pairs (2 GB), 1% off, {title}", comparing(kind, 8), comparing(kind, 80))
+    costs = (capture.in_new_process(capture.keep_all_values, calls) for calls in (6, 60))
+    yield row("Capture 6 calls (0.4 GB) with `--values all`", *costs)
 
 
 def capture_table() -> Table:
-    from benchmarks import capture
-
-    yield "Forward of a 6-block SD3 of width 256", "Against a plain forward", "Target"
-    for case, ratio in capture.measure().items():
-        target = "" if "sglang" in case else "2x" if "--values" in case else "1.15x"
-        yield case, f"{ratio:.2f}x", target
+    yield "Forward, against a plain one", *(f"{tokens:,} image tokens" for tokens in capture.IMAGE_TOKENS), "Target"
+    for case, ratios in capture.in_new_process(capture.ratios).items():
+        yield case.title, *(f"{ratio:.2f}x" for ratio in ratios), case.target
 
 
 def start_table() -> Table:

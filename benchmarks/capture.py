@@ -1,20 +1,45 @@
-"""What capture adds to a forward, beside sglang's dumper: `python -m benchmarks.capture`."""
+"""What capture adds to a forward, beside sglang's dumper."""
 
 import contextlib
 import copy
-import itertools
 import multiprocessing
-import shutil
+import resource
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-ROUNDS = 15
+T = TypeVar("T")
+
 TEXT_TOKENS = 154
+# Those of images of 256 and of 512 pixels a side.
+IMAGE_TOKENS = (256, 1024)
+# The first calls read the weights.
+WARM_UP = 2
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    recorder: Literal["boundary", "all", "sglang"]
+    target: str = ""
+    # At 256 tokens. A small overhead takes many rounds to tell from the noise.
+    rounds: int = 120
+    inference_mode: bool = False
+    threads: int = 1
+
+
+CASES = (
+    Case("Default capture", "boundary", "1.15x"),
+    Case("`--values all`", "all", "2x", rounds=40),
+    Case("sglang's dumper", "sglang", rounds=15),
+    Case("Default capture, in inference mode", "boundary", rounds=60, inference_mode=True),
+    Case("Default capture, on two threads", "boundary", rounds=60, threads=2),
+)
 
 
 def _dit() -> Any:
@@ -49,14 +74,8 @@ def _seconds(dit: Any, image_tokens: int) -> float:
     return time.perf_counter() - start
 
 
-def _ratio(plain: Any, watched: Any, image_tokens: int) -> float:
-    """The two take turns, so that both meet the same noise. The first rounds read the weights and warm the caches."""
-    ratios = [_seconds(watched, image_tokens) / _seconds(plain, image_tokens) for _ in range(ROUNDS + 3)]
-    return statistics.median(ratios[3:])
-
-
 @contextlib.contextmanager
-def _ours(dit: Any, folder: Path, values: Any) -> Iterator[None]:
+def _ours(dit: Any, folder: Path, values: Any, calls: int) -> Iterator[None]:
     from paritycheck.dump._reader import open_dump
     from paritycheck.hooks import _state
     from paritycheck.hooks._attach import attach
@@ -65,7 +84,7 @@ def _ours(dit: Any, folder: Path, values: Any) -> Iterator[None]:
     yield
     _state.end()
     dump = open_dump(folder)
-    if dump.gaps or len(dump.folders[0].events) != ROUNDS + 3 or dump.folders[0].notes:
+    if dump.gaps or len(dump.folders[0].events) != calls or dump.folders[0].notes:
         raise RuntimeError(f"the capture that was timed is not whole: {dump.gaps or dump.folders[0].notes}")
 
 
@@ -80,35 +99,47 @@ def _sglang(dit: Any, folder: Path) -> Iterator[None]:
         raise RuntimeError("sglang's dumper wrote nothing")
 
 
-def _measure_here() -> dict[str, float]:
+def _ratio(case: Case, plain: Any, tokens: int) -> float:
+    """The two models take turns, so that both meet the same noise."""
     import torch
 
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
+    torch.set_num_threads(case.threads)
+    watched, calls = copy.deepcopy(plain), WARM_UP + max(5, case.rounds * IMAGE_TOKENS[0] // tokens)
+    with tempfile.TemporaryDirectory(prefix="paritycheck-") as scratch:
+        folder = Path(scratch, "dump")
+        with (
+            _sglang(watched, folder) if case.recorder == "sglang" else _ours(watched, folder, case.recorder, calls),
+            torch.inference_mode() if case.inference_mode else torch.no_grad(),
+        ):
+            ratios = [_seconds(watched, tokens) / _seconds(plain, tokens) for _ in range(calls)]
+    return statistics.median(ratios[WARM_UP:])
+
+
+def ratios() -> dict[Case, list[float]]:
+    """Each case as a multiple of a plain forward, at each number of tokens."""
     plain = _dit()
-    cases: dict[str, tuple[Callable[[Any, Path], Any], Callable[[], Any]]] = {
-        "default capture": (lambda dit, folder: _ours(dit, folder, "boundary"), torch.no_grad),
-        "default capture, inference mode": (lambda dit, folder: _ours(dit, folder, "boundary"), torch.inference_mode),
-        "--values all": (lambda dit, folder: _ours(dit, folder, "all"), torch.no_grad),
-        "sglang's dumper": (_sglang, torch.no_grad),
-    }
-    ratios = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        # Images of 256 and of 512 pixels a side.
-        for tokens, (name, (watching, mode)) in itertools.product((256, 1024), cases.items()):
-            watched, folder = copy.deepcopy(plain), Path(scratch, "dump")
-            with watching(watched, folder), mode():
-                ratios[f"{name}, {tokens} image tokens"] = _ratio(plain, watched, tokens)
-            shutil.rmtree(folder)
-    return ratios
+    return {case: [_ratio(case, plain, tokens) for tokens in IMAGE_TOKENS] for case in CASES}
 
 
-def measure() -> dict[str, float]:
-    """Each way of capturing, as a multiple of a plain forward. It runs in a new process, which capture then hooks."""
+def keep_all_values(calls: int) -> tuple[float, float]:
+    """The CPU seconds that these calls take under `--values all`, and the process's peak megabytes."""
+    import torch
+
+    torch.set_num_threads(1)
+    dit = _dit()
+    with (
+        tempfile.TemporaryDirectory(prefix="paritycheck-") as scratch,
+        _ours(dit, Path(scratch, "dump"), "all", WARM_UP + calls),
+        torch.no_grad(),
+    ):
+        clock = []
+        for _ in range(WARM_UP + calls):
+            _seconds(dit, IMAGE_TOKENS[0])
+            clock.append(time.process_time())
+        return clock[-1] - clock[WARM_UP - 1], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    """Capture hooks a process for good, and torch would add to the memory of every later child."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_here).result()
-
-
-if __name__ == "__main__":
-    for case, ratio in measure().items():
-        print(f"{case:52} {ratio:.2f} times a plain forward")
+        return pool.submit(function, *arguments).result()

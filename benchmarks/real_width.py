@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -14,6 +15,10 @@ import psutil
 PARITYCHECK = [sys.executable, str(Path(__file__).parents[1] / "cli.py")]
 # SD3.5-medium has 24 blocks, and a second attention in the first 13.
 DUAL_BLOCKS = 13
+# As many as fit in 25 GB.
+BLOCKS = 20
+# glibc would otherwise keep gigabytes of freed weights in each process.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 
 
 def settings(blocks: int) -> dict[str, object]:
@@ -25,7 +30,7 @@ def settings(blocks: int) -> dict[str, object]:
         "joint_attention_dim": 4096,
         "dual_attention_layers": list(range(min(DUAL_BLOCKS, blocks - 1))),
     }
-    rollout = {"prompts": "cube", "steps": 2, "sde_steps": 0, "height": 64, "width": 64}
+    rollout = {"prompts": "cube", "steps": 2, "sde_steps": 0, "height": 64, "width": 64, "args.max_sequence_length": 16}
     sections: dict[str, dict] = {"random_dit": dit, "rollout": rollout}
     return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
 
@@ -45,7 +50,9 @@ def main(blocks: int) -> None:
         out = Path(folder, "dump")
         options = [word for key, value in settings(blocks).items() for word in ("--set", f"{key}={value}")]
         start, peak = time.perf_counter(), 0
-        run = subprocess.Popen([*PARITYCHECK, "dump", "sd3-fp32", *options, "--out", str(out)])
+        run = subprocess.Popen(
+            [*PARITYCHECK, "dump", "sd3-fp32", *options, "--out", str(out)], env=os.environ | ALLOCATOR
+        )
         while run.poll() is None:
             peak = max(peak, held_bytes(psutil.Process(run.pid)))
             time.sleep(1)
@@ -65,4 +72,4 @@ def main(blocks: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 12)
+    main(int(sys.argv[1]) if sys.argv[1:] else BLOCKS)

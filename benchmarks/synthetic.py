@@ -22,7 +22,7 @@ class Work:
     rows: int
     sites: int
     kilobytes: int
-    # On the train side, 1% of each tensor is one ULP off.
+    # On the train side, 1% of each tensor is one ULP off. Without values, the latent is cast and every site differs.
     off: bool = False
 
     @property
@@ -85,6 +85,8 @@ def write_digests(folder: Path, work: Work, side: Side) -> None:
     random = np.random.default_rng(0)
     digests = random.integers(2**64, size=(work.rows, work.sites), dtype=np.uint64)
     sketches = random.standard_normal((work.rows, 256), np.float32)
+    if work.off and side == "train":
+        digests, sketches = digests ^ np.uint64(1), sketches.astype(np.float16).astype(np.float32)
     order, batch = (random.permutation(work.rows), 80) if side == "train" else (np.arange(work.rows), 8)
     for rows in np.split(order, range(batch, work.rows, batch)):
         writer.record(_record(writer, side, layout, len(rows)), digests[rows], sketches[rows])
