@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -58,7 +57,7 @@ def main(blocks: int) -> None:
             time.sleep(1)
         if run.returncode:
             sys.exit(run.returncode)
-        dumped, usage = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
+        dumped = time.perf_counter()
         report = subprocess.run([*PARITYCHECK, "compare", str(out), "--json", "-"], stdout=subprocess.PIPE, check=False)
         compared, result = time.perf_counter(), json.loads(report.stdout)
         size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
@@ -66,7 +65,7 @@ def main(blocks: int) -> None:
     print("| Blocks | Verdict | `dump` | `compare` | Peak memory | Dump |\n|---|---|---|---|---|---|")
     print(
         f"| {blocks} | {result['verdict']}, {tensors['bit_exact']:,} of {tensors['compared']:,} tensors "
-        f"| {dumped - start:.0f} s, {usage.ru_utime + usage.ru_stime:.0f} s of CPU | {compared - dumped:.1f} s "
+        f"| {dumped - start:.0f} s | {compared - dumped:.1f} s "
         f"| {peak / 1e9:.1f} GB | {size / 1e6:.0f} MB |"
     )
 
