@@ -41,6 +41,11 @@ def find(dump: Dump, site: str, call: int | None) -> tuple[int, Event]:
         known.update(event.table.index, weights_of(event))
         if site in known:
             return number, event
+    if call is not None and events[call].record.kind != "call" and not site.startswith("step."):
+        raise InputError(
+            f"{dump.path}: number {call} is a record of the kind {events[call].record.kind}, not a call of the DiT, "
+            f"and has no site {site!r}. `paritycheck show DUMP` lists each number's kind."
+        )
     nearest = difflib.get_close_matches(site, known, n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else "`paritycheck show DUMP --all` lists them."
     raise InputError(f"{dump.path}: {'no call has a' if call is None else f'call {call} has no'} site {site!r}. {hint}")

@@ -198,6 +198,8 @@ def test_tap_inside_and_outside_a_call(out):
     (call,), (tapped,) = events(out), events(out, "tap")
     assert holds(call, "tap.doubled", latent * 2)
     assert (sites(tapped), tapped.layout.slots[0].from_dtypes) == (["step.mean"], ("bfloat16",))
+    with pytest.raises(InputError, match="number 1 is a record of the kind tap, not a call of the DiT"):
+        load(out, "output", call=1)
 
 
 def test_load_gives_any_tensor_or_says_why_not(out):
