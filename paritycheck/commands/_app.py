@@ -1,5 +1,6 @@
 """The command line, and its exit codes. Exit 1 means a mismatch, so no error may end with it."""
 
+import io
 import os
 import sys
 
@@ -63,8 +64,8 @@ def run() -> None:
         error.show()
         sys.exit(UNUSABLE)
     except BrokenPipeError:
-        # Python flushes stdout once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # Python flushes stdout once more as it exits, and would then change the exit code.
+        sys.stdout = io.StringIO()
         sys.exit(UNUSABLE)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
