@@ -76,13 +76,13 @@ def _seconds(dit: Any, image_tokens: int) -> float:
 
 @contextlib.contextmanager
 def _ours(dit: Any, folder: Path, values: Any, calls: int) -> Iterator[None]:
-    from paritycheck.dump._reader import open_dump
-    from paritycheck.hooks import _state
-    from paritycheck.hooks._attach import attach
+    from paritycheck.dump.reader import open_dump
+    from paritycheck.hooks.attach import attach
+    from paritycheck.hooks.capture import state
 
     attach(dit, folder, values=values)
     yield
-    _state.end()
+    state.end()
     dump = open_dump(folder)
     if dump.gaps or len(dump.folders[0].events) != calls or dump.folders[0].notes:
         raise RuntimeError(f"the capture that was timed is not whole: {dump.gaps or dump.folders[0].notes}")

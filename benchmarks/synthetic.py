@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from paritycheck.dump._fingerprints import DIGEST, as_bytes, digest_array, sketch
-from paritycheck.dump._schema import LATENT_SITE, OUTPUT_SITE, Layout, Process, Record, Side, Slot
-from paritycheck.dump._writer import Writer
+from paritycheck.dump.fingerprints import DIGEST, as_bytes, digest_array, sketch
+from paritycheck.dump.schema import LATENT_SITE, OUTPUT_SITE, Layout, Process, Record, Side, Slot
+from paritycheck.dump.writer import Writer
 
 WIDTH = 200
 STEPS = 10

@@ -1,26 +1,26 @@
 """Check that a rollout engine and a trainer compute the same bits, and find out why not.
 
-The public API is the `__all__` of this package and of its sub-packages. Modules whose names start with `_` are private.
+The public API is the `__all__` of this package and of its sub-packages. Everything else may change.
 """
 
 # Every captured process imports this file at start-up, so it imports nothing until a name is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from paritycheck._api import compare
-    from paritycheck._errors import InputError
-    from paritycheck.dump._browse import load
-    from paritycheck.hooks._attach import attach, tap
+    from paritycheck.api.compare import compare
+    from paritycheck.dump.browse import load
+    from paritycheck.errors import InputError
+    from paritycheck.hooks.attach import attach, tap
     from paritycheck.precision import InputDtypePolicy
 
 __all__ = ["InputDtypePolicy", "InputError", "attach", "compare", "load", "tap"]
 
 _HOMES = {
     "InputDtypePolicy": "precision",
-    "InputError": "_errors",
-    "attach": "hooks._attach",
-    "compare": "_api",
-    "load": "dump._browse",
-    "tap": "hooks._attach",
+    "InputError": "errors",
+    "attach": "hooks.attach",
+    "compare": "api.compare",
+    "load": "dump.browse",
+    "tap": "hooks.attach",
 }
 
 

@@ -5,6 +5,6 @@ __all__ = ["main"]
 
 def main() -> None:
     """Run the command line."""
-    from paritycheck.commands._app import run
+    from paritycheck.commands.app import run
 
     run()

@@ -293,7 +293,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     # Do the lazy imports and the first-use set-up once, before the forks.
     Lab().train_for_rounds()
-    importlib.import_module("paritycheck.hooks._install")
+    importlib.import_module("paritycheck.hooks.install")
     gc.freeze()
     names = sys.argv[2:] or list(SCENARIOS)
     for start in range(0, len(names), 2):

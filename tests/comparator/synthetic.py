@@ -3,10 +3,10 @@
 import numpy as np
 from msgspec.structs import replace
 
-from paritycheck.dump._fingerprints import DIGEST, as_bytes, digest_array, sketch
-from paritycheck.dump._reader import open_dump
-from paritycheck.dump._schema import Layout, Process, Record, Slot
-from paritycheck.dump._writer import Writer
+from paritycheck.dump.fingerprints import DIGEST, as_bytes, digest_array, sketch
+from paritycheck.dump.reader import open_dump
+from paritycheck.dump.schema import Layout, Process, Record, Slot
+from paritycheck.dump.writer import Writer
 
 SECOND = 10**9
 

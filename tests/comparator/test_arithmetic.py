@@ -5,11 +5,11 @@ import pytest
 import torch
 from xxhash import xxh3_64_intdigest
 
-from paritycheck.comparator._casts import relate
-from paritycheck.comparator._causes._schedule import fit_shift
-from paritycheck.comparator._neighbours import Neighbours, direction_of
-from paritycheck.dump._dtypes import cast
-from paritycheck.dump._fingerprints import CHUNK, digest, row_keys, sketch
+from paritycheck.comparator.causes.schedule import fit_shift
+from paritycheck.comparator.pairing.neighbours import Neighbours, direction_of
+from paritycheck.dump.fingerprints import CHUNK, digest, row_keys, sketch
+from paritycheck.numerics.casts import relate
+from paritycheck.numerics.dtypes import cast
 from tests.comparator.synthetic import normal
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from paritycheck import compare
-from paritycheck.families._registry import family_of
+from paritycheck.families.registry import family_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.extended]
 HERE = Path(__file__).parent

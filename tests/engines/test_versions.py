@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from paritycheck import compare
-from paritycheck.dump._reader import open_dump
+from paritycheck.dump.reader import open_dump
 
 pytestmark = [pytest.mark.engine, pytest.mark.versions]
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from paritycheck.dump._browse import timeline
-from paritycheck.dump._reader import open_dump
+from paritycheck.dump.browse import timeline
+from paritycheck.dump.reader import open_dump
 
 ROOT = Path(__file__).parents[2]
 PARITYCHECK = Path(sys.executable).with_name("paritycheck")

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from paritycheck import attach, compare
-from paritycheck.dump._reader import open_dump
-from paritycheck.hooks._config import Capture
-from paritycheck.hooks._launch import environment as capture_environment
+from paritycheck.dump.reader import open_dump
+from paritycheck.hooks.boot.launch import environment as capture_environment
+from paritycheck.hooks.boot.settings import Capture
 from tests.hooks.support import PARITYCHECK, Toy, cli, environment, events, script, toy_inputs
 
 
@@ -109,7 +109,13 @@ def test_a_process_without_torch_loads_next_to_nothing_and_keeps_its_sitecustomi
     done = cli("dump", "--out", tmp_path / "dump", "--", sys.executable, "-c", code, PYTHONPATH=str(tmp_path))
     assert done.stdout.startswith("theirs ")
     added = {name for name in set(done.stdout.split()) - set(plain) if not name.startswith("importlib")}
-    assert added <= {"paritycheck", "paritycheck.hooks", "paritycheck.hooks._startup", "warnings"}
+    assert added <= {
+        "paritycheck",
+        "paritycheck.hooks",
+        "paritycheck.hooks.boot",
+        "paritycheck.hooks.boot.startup",
+        "warnings",
+    }
     assert done.returncode == 2 and "No Python process that the command started imported torch" in done.stderr
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from paritycheck import attach
-from paritycheck.dump._fingerprints import CHUNK, digest
+from paritycheck.dump.fingerprints import CHUNK, digest
 from tests.hooks.support import events
 
 DTYPES = (torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex128)

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from paritycheck import attach, compare
-from paritycheck.dump._budget import Budget
-from paritycheck.dump._fingerprints import key_fraction, row_keys
-from paritycheck.dump._reader import open_dump
-from paritycheck.hooks import _kept, _sheet, _state
-from paritycheck.hooks._config import Capture
+from paritycheck.dump.budget import Budget
+from paritycheck.dump.fingerprints import key_fraction, row_keys
+from paritycheck.dump.reader import open_dump
+from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.capture import state
+from paritycheck.hooks.tensors import kept as kept_module
+from paritycheck.hooks.tensors import sheet
 from tests.hooks.support import Toy, cli, events, holds, script, sites, toy_inputs, weights
 
 
@@ -85,9 +87,9 @@ def _both_sides(out):
 def test_a_fault_spares_the_run_and_never_passes(out, monkeypatch, capfd, fault):
     trainer, expected = _both_sides(out)
     if fault == "recorder":
-        monkeypatch.setattr(_sheet.Sheet, "add", lambda *args, **kwargs: 1 / 0)
+        monkeypatch.setattr(sheet.Sheet, "add", lambda *args, **kwargs: 1 / 0)
     else:
-        writer = _state.current().writer
+        writer = state.current().writer
         (writer.path / f"{writer.seq:08d}.safetensors.partial").symlink_to("/dev/full")
     assert all(torch.equal(trainer(*toy_inputs()), expected) for _ in range(3))
     assert capfd.readouterr().err.count("capture has stopped") == 1
@@ -96,7 +98,7 @@ def test_a_fault_spares_the_run_and_never_passes(out, monkeypatch, capfd, fault)
 
 
 def test_kept_values_leave_memory_as_the_call_goes(out, monkeypatch):
-    monkeypatch.setattr(_kept, "BATCH_BYTES", 4000)
+    monkeypatch.setattr(kept_module, "BATCH_BYTES", 4000)
     model, inputs = Toy(), toy_inputs()
     attach(model, out, values="all")
     model(*inputs)
@@ -107,15 +109,15 @@ def test_kept_values_leave_memory_as_the_call_goes(out, monkeypatch):
     assert all(call.folder.stored(weight).load() is not None for weight in weights(call).values())
     assert holds(call, "embed", model.embed(inputs[0]))
     written = [*files, *call.folder.path.glob("layout-*")]
-    assert _state.current().writer.bytes_written >= sum(file.stat().st_size for file in written)
+    assert state.current().writer.bytes_written >= sum(file.stat().st_size for file in written)
 
 
 def test_a_full_disk_under_values_written_ahead_leaves_no_record_of_them(out, monkeypatch):
-    monkeypatch.setattr(_kept, "BATCH_BYTES", 4000)
+    monkeypatch.setattr(kept_module, "BATCH_BYTES", 4000)
     model, inputs = Toy(), toy_inputs()
     expected = model(*inputs)
     attach(model, out, values="all")
-    (_state.current().writer.path / "values-00000002.safetensors.partial").symlink_to("/dev/full")
+    (state.current().writer.path / "values-00000002.safetensors.partial").symlink_to("/dev/full")
     assert torch.equal(model(*inputs), expected)
     dump = open_dump(out)
     assert "No space left" in dump.gaps[0] and not dump.folders[0].events
@@ -136,7 +138,7 @@ def test_a_thousand_flipped_bits_never_pass(out):
         return flipped.requires_grad_()
 
     for trial in range(1001):
-        _state.begin(Capture(str(out / str(trial))))
+        state.begin(Capture(str(out / str(trial))))
         # The first trial is the control.
         name = chance.choice(list(modules))
         with modules[name].register_forward_hook(flip if trial else lambda *args: None):
@@ -152,10 +154,10 @@ def test_fifty_kills_leave_dumps_that_open_with_every_finished_call(tmp_path):
         tmp_path,
         """
         import json, os, random, signal, time, torch
-        from paritycheck.hooks import _kept
+        from paritycheck.hooks.tensors import kept as kept_module
         from tests.hooks.support import Toy, toy_inputs
 
-        _kept.BATCH_BYTES = 200_000
+        kept_module.BATCH_BYTES = 200_000
         model, chance, finished = Toy(), random.Random(0), {}
         model(*toy_inputs())
         for trial in range(50):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from paritycheck import InputError, attach, load, tap
-from paritycheck.dump._fingerprints import digest_array, sketch
+from paritycheck.dump.fingerprints import digest_array, sketch
 from tests.hooks.support import Toy, events, holds, sites, toy_inputs, weights
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from paritycheck import attach
-from paritycheck.dump._reader import open_dump
+from paritycheck.dump.reader import open_dump
 from tests.hooks.support import Toy, events, holds, script, sites
 
 SIGMAS = torch.tensor([1.0, 0.75, 0.5, 0.0])

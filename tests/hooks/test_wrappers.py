@@ -10,8 +10,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from paritycheck import attach
-from paritycheck.dump._reader import open_dump
-from paritycheck.dump._schema import Lora
+from paritycheck.dump.reader import open_dump
+from paritycheck.dump.schema import Lora
 from tests.hooks.support import Toy, cli, events, holds, script, sd3, sd3_inputs, sites, toy_inputs, weights
 from tests.stack.rollout import free_port
 

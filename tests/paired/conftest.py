@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import paritycheck
-from paritycheck.hooks._config import Capture
-from paritycheck.hooks._launch import prepare
-from paritycheck.paired._engine import Engine, start_engine
-from paritycheck.paired._recipe import changed, load_recipe
-from paritycheck.paired._run import run_trainer
+from paritycheck.hooks.boot.launch import prepare
+from paritycheck.hooks.boot.settings import Capture
+from paritycheck.paired.engine.client import Engine, start_engine
+from paritycheck.paired.recipe.load import changed, load_recipe
+from paritycheck.paired.run import run_trainer
 
 
 @dataclass

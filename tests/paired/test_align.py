@@ -1,8 +1,8 @@
 """How align chooses its next recipe. test_sd3.py runs the whole loop."""
 
-from paritycheck.comparator._result import Finding
-from paritycheck.paired._align import next_recipe
-from paritycheck.paired._recipe import changed, load_recipe
+from paritycheck.paired.align import next_recipe
+from paritycheck.paired.recipe.load import changed, load_recipe
+from paritycheck.result import Finding
 
 START = load_recipe("sd3-fp16", ["policy.timestep=default", "train.cfg=joint"])
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from paritycheck import InputDtypePolicy, InputError
-from paritycheck.families._registry import FILES_VARIABLE, family_of
-from paritycheck.paired._recipe import load_recipe
+from paritycheck.families.registry import FILES_VARIABLE, family_of
+from paritycheck.paired.recipe.load import load_recipe
 
 
 @pytest.fixture
@@ -75,6 +75,6 @@ def test_a_package_adds_a_family(tmp_path, target, said):
     info.mkdir()
     (info / "METADATA").write_text("Name: my-family\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[paritycheck.families]\nmine = my_family:{target}\n")
-    code = "from paritycheck.families._registry import family_of; print(family_of('x.MyDiT').name)"
+    code = "from paritycheck.families.registry import family_of; print(family_of('x.MyDiT').name)"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert said in (done.stdout if target == "MINE" else done.stderr)

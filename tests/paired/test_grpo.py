@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from paritycheck.paired import _grpo
-from paritycheck.paired._rewards import jpeg_size
-from paritycheck.paired._step import sde_step_with_logprob
+from paritycheck.paired.rewards import jpeg_size
+from paritycheck.paired.trainer import grpo
+from paritycheck.paired.trainer.step import sde_step_with_logprob
 
 
 def test_advantages_are_taken_within_each_group():
-    found = _grpo.advantages(torch.tensor([1.0, 2.0, 3.0, 50.0, 50.0, 50.0]), group_size=3)
+    found = grpo.advantages(torch.tensor([1.0, 2.0, 3.0, 50.0, 50.0, 50.0]), group_size=3)
     assert found.tolist() == pytest.approx([-1, 0, 1, 0, 0, 0])
 
 
@@ -18,15 +18,15 @@ def test_advantages_are_taken_within_each_group():
 )
 def test_the_clip_stops_only_a_step_that_has_gone_far_enough(gap, advantage, gradient):
     new = torch.tensor([gap], requires_grad=True)
-    _grpo.clipped_loss(new, torch.zeros(1), torch.tensor([advantage]), clip_range=1e-4).sum().backward()
+    grpo.clipped_loss(new, torch.zeros(1), torch.tensor([advantage]), clip_range=1e-4).sum().backward()
     assert new.grad.item() == pytest.approx(gradient, abs=1e-3)
 
 
 def test_metrics_of_an_update():
     engine = torch.tensor([[1.0, -4.0], [2.0, 2.0]])
     error = torch.tensor([[0.0, 1.0], [0.0, 0.0]])
-    rows = _grpo.row_metrics(torch.tensor([-0.002, 0.0]), torch.zeros(2), engine + error, engine, clip_range=1e-4)
-    assert _grpo.reduce_metrics({name: values.tolist() for name, values in rows.items()}) == pytest.approx(
+    rows = grpo.row_metrics(torch.tensor([-0.002, 0.0]), torch.zeros(2), engine + error, engine, clip_range=1e-4)
+    assert grpo.reduce_metrics({name: values.tolist() for name, values in rows.items()}) == pytest.approx(
         {
             "log_prob_mean_abs_diff": 0.001,
             "approx_kl": 1e-6,

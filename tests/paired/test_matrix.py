@@ -9,8 +9,8 @@ import pytest
 
 import paritycheck
 from paritycheck.families import family_named
-from paritycheck.paired._children import common_environment
-from paritycheck.paired._recipe import load_recipe
+from paritycheck.paired.children import common_environment
+from paritycheck.paired.recipe.load import load_recipe
 
 pytestmark = pytest.mark.engine
 

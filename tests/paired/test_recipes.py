@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paritycheck import InputError
-from paritycheck.paired._recipe import KEYS, built_in_recipes, load_recipe, recipe_text
+from paritycheck.paired.recipe.load import KEYS, built_in_recipes, load_recipe, recipe_text
 
 RECIPE = 'dtype = "bf16"\nseed = 3\n\n[policy]\ntimestep = "default"\n\n[train.gather]\n"*.norm_q" = "fp32"\n'
 
@@ -140,7 +140,7 @@ def test_any_value_gives_a_recipe_that_can_be_written_or_a_refusal(key, value):
 
 
 def test_the_process_that_runs_a_recipe_imports_no_torch():
-    code = "import sys, paritycheck.paired._align as a, paritycheck.paired._recipe as r; r.load_recipe('ltx2-fp32');"
+    code = "import sys, paritycheck.paired.align as a, paritycheck.paired.recipe.load as r; r.load_recipe('ltx2-fp32');"
     subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)
 
 

@@ -14,8 +14,8 @@ import torch
 
 import paritycheck
 from paritycheck.families import family_named
-from paritycheck.paired._align import align_recipe
-from paritycheck.paired._recipe import changed, load_recipe
+from paritycheck.paired.align import align_recipe
+from paritycheck.paired.recipe.load import changed, load_recipe
 
 pytestmark = pytest.mark.engine
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from paritycheck.paired._children import telling_line
+from paritycheck.paired.children import telling_line
 
 DUMP = [sys.executable, str(Path(__file__).parents[2] / "cli.py"), "dump"]
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from paritycheck import InputError
 from paritycheck.precision import apply_fsdp2, autocast, wrap_plan
-from paritycheck.precision._wrap import gather_dtypes
+from paritycheck.precision.wrap import gather_dtypes
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import paritycheck
-from paritycheck.dump._browse import timeline
-from paritycheck.dump._reader import open_dump
+from paritycheck.dump.browse import timeline
+from paritycheck.dump.reader import open_dump
 from tests.stack.rollout import free_port
 
 pytestmark = pytest.mark.engine

@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 import trainer
 
-from paritycheck.hooks import _state
+from paritycheck.hooks.capture import state
 
 
 def main(work, cases):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    capture = _state.capture()
+    capture = state.capture()
     for case in cases:
-        _state.begin(replace(capture, out=str(Path(capture.out, case))))
+        state.begin(replace(capture, out=str(Path(capture.out, case))))
         torch.manual_seed(0)
         trajectories = torch.load(work / f"rollout-{case if case in ('merge', 'off') else 'dynamic'}.pt")
         getattr(faults, case, trainer.Trainer)(work).run(trajectories, off_policy=case == "clean")

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from paritycheck.dump._dtypes import cast
-from paritycheck.dump._fingerprints import DIGEST, as_bytes, digest_array, sketch
-from paritycheck.dump._schema import Layout, Process, Record, Slot
-from paritycheck.dump._writer import Writer
-from tests.reports.support import nudged, stream, write
+from paritycheck.dump.fingerprints import DIGEST, as_bytes, digest_array, sketch
+from paritycheck.dump.schema import Layout, Process, Record, Slot
+from paritycheck.dump.writer import Writer
+from paritycheck.numerics.dtypes import cast
+from tests.support import nudged, stream, write
 
 STEPS = 3
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import paritycheck
-from paritycheck.comparator._result import Departure, LogProb
-from paritycheck.standards._check import _portable_failures
-from paritycheck.standards._run import log_prob_bound, portable_part
-from tests.reports.support import cli, write
+from paritycheck.result import Departure, LogProb
+from paritycheck.standards.check import _portable_failures
+from paritycheck.standards.run import log_prob_bound, portable_part
 from tests.standards.runs import write_run
+from tests.support import cli, write
 
 
 @pytest.fixture

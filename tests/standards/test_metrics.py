@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import paritycheck
-from paritycheck.standards._metrics import round_up
-from tests.reports.support import SHARED, cli, needs_shared, stream, stream_lines, write
+from paritycheck.standards.metrics import round_up
+from tests.support import SHARED, cli, needs_shared, stream, stream_lines, write
 
 METRICS = {
     "rollout/reward": [[0, 0.5], [1, 0.625]],

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import paritycheck
-from paritycheck.comparator._diff import measure
-from paritycheck.comparator._result import Result, Site, Tensors
-from paritycheck.standards._format import Waiver
-from paritycheck.standards._waivers import apply_waivers
-from tests.reports.support import cli, nudged, pair, write
+from paritycheck.numerics.distances import measure
+from paritycheck.result import Result, Site, Tensors
+from paritycheck.standards.format import Waiver
+from paritycheck.standards.waivers import apply_waivers
+from tests.support import cli, nudged, pair, write
 
 X = np.array([1.1, 2.2, 4.0], np.float32)
 HALF = X.astype(np.float16)

@@ -1,0 +1,74 @@
+"""`paritycheck align`: change a recipe as the findings say, until it has parity."""
+
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from paritycheck.commands import options
+from paritycheck.commands.compare import EXIT_CODES
+from paritycheck.commands.console import progress, say
+from paritycheck.errors import InputError
+
+if TYPE_CHECKING:
+    from paritycheck.paired.align import Alignment
+    from paritycheck.paired.recipe.schema import Recipe
+    from paritycheck.result import Result
+
+
+@click.command(short_help="Change a recipe until it has parity.")
+@click.argument("recipe")
+@options.path_option("--out", required=True, metavar="RECIPE.toml", text="Where to write the aligned recipe.")
+@options.overrides
+@options.path_option("--dumps", metavar="DIR", text="Where to keep each round's dump. [default: under dumps/]")
+def align(recipe: str, out: Path, overrides: tuple[str, ...], dumps: Path | None) -> None:
+    """Run a recipe, change it as the findings say, and repeat until it has parity.
+
+    RECIPE is a TOML file or a built-in name.
+
+    Exits 0 for parity, 1 when no setting removes a mismatch, and 2 when inconclusive or when the input cannot be used.
+    """
+    from paritycheck.hooks.boot.launch import prepare
+    from paritycheck.paired.align import align_recipe
+    from paritycheck.paired.recipe.load import load_recipe
+
+    loaded = load_recipe(recipe, [*overrides])
+    existing = next(parent for parent in out.absolute().parents if parent.exists())
+    if out.is_dir() or not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise InputError(f"{out}: a recipe cannot be written here. Give --out a file in a folder that you can write.")
+    alignment = align_recipe(loaded, prepare(dumps), _compare, say)
+    _conclude(alignment, out)
+    sys.exit(EXIT_CODES[alignment.result.verdict])
+
+
+def _compare(recipe: "Recipe", paths: Sequence[Path]) -> "Result":
+    from paritycheck.api.compare import compare
+
+    with progress() as meter:
+        return compare(*paths, clip_range=recipe.train.clip_range, progress=meter)
+
+
+def _conclude(alignment: "Alignment", out: Path) -> None:
+    from paritycheck.report.terminal import WIDTH, render
+    from paritycheck.report.text import printable
+
+    print(render(alignment.result, width=WIDTH, colour=False))
+    aligned = alignment.result.verdict == "parity"
+    outcome = "Aligned" if aligned else "Not aligned: no further setting helps"
+    lines = [f"{outcome}. Rounds: {alignment.rounds}, changes: {len(alignment.changes)}."]
+    for change in alignment.changes:
+        lines += [f"  {change}", f"    {change.finding.summary}"]
+    if not aligned:
+        lines.append(f"The evidence: {shlex.join(['paritycheck', 'compare', *map(str, alignment.dumps)])}")
+    print("\n".join(map(printable, lines)), flush=True)
+    # An unaligned recipe is worth keeping, but not at the price of an existing file.
+    if aligned or (alignment.changes and not out.exists()):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        draft = out.with_name(f".{out.name}.{os.getpid()}.partial")
+        draft.write_text(alignment.text(), encoding="utf-8")
+        draft.replace(out)
+        print(printable(f"Wrote {out}."))

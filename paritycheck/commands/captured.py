@@ -1,0 +1,81 @@
+"""What `dump` says about a capture when its run is over."""
+
+import shlex
+from collections import Counter
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from paritycheck.dump.reader import Dump
+from paritycheck.hooks.boot.settings import Capture
+
+_MAX_LISTED = 12
+
+
+def size_on_disk(path: Path) -> str:
+    return decimal(sum(file.stat().st_size for file in path.rglob("*") if file.suffix in (".safetensors", ".json")))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def _listed(items: list[str]) -> str:
+    more = len(items) - _MAX_LISTED
+    return ", ".join(items[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _unlike_a_dit(name: str) -> tuple[bool, bool]:
+    """A process builds dozens of classes, and the list is cut short."""
+    module, _, cls = name.rpartition(".")
+    is_model = any(word in cls for word in ("Model", "DiT", "Transformer", "Net"))
+    is_library = module.startswith(("transformers.", "diffusers.", "sglang.", "peft."))
+    return is_library and not is_model, module.startswith("transformers.")
+
+
+def summary(dump: Dump) -> str:
+    kinds = Counter(event.record.kind for folder in dump.folders for event in folder.events)
+    processes = sum(bool(folder.events) for folder in dump.folders)
+    return (
+        f"Captured {counted(kinds['call'], 'call')} and {counted(kinds['step'], 'step')} "
+        f"from {counted(processes, 'process')} in {dump.path} ({size_on_disk(dump.path)})."
+    )
+
+
+def warnings(dump: Dump, capture: Capture) -> list[str]:
+    """Gaps, and options that had no effect."""
+    events = [event for folder in dump.folders for event in folder.events]
+    layouts = {event.record.layout: event.layout for event in events}.values()
+    paths = {module.path for layout in layouts for module in layout.modules}
+    found = list(dump.gaps)
+    if any(folder.capped for folder in dump.folders):
+        found.append("the byte budget ended the capture early. Raise --budget, or thin it with --rows.")
+    for flag, globs in (("--sites", capture.sites), ("--ops", capture.ops)):
+        unmatched = [glob for glob in globs if not any(fnmatchcase(path, glob) for path in paths)]
+        found += [f"{flag} {glob} matched no module. `paritycheck show DUMP --all` lists them." for glob in unmatched]
+    # An engine has its own step, and the same flags are given to both sides.
+    if any(event.record.kind == "call" and event.record.request is None for event in events):
+        fired = {layout.model for layout in layouts}
+        silent = [tap for tap in capture.taps if tap.replace(":", ".") not in fired]
+        found += [f"--tap {tap} recorded nothing: no such function was called." for tap in silent]
+    if not any(len(event.digests) for event in events if event.record.kind == "call"):
+        found.append(f"--rows {capture.rows} kept no row. Raise it.")
+    return found
+
+
+def nothing_captured(dump: Dump, capture: Capture) -> str:
+    lines = [f"nothing was captured in {dump.path}: no DiT was called.", *dump.gaps]
+    if not dump.folders:
+        lines.append("No Python process that the command started imported torch.")
+        lines.append("For workers that something else starts, such as a running Ray cluster, see `paritycheck env`.")
+        return "\n".join(lines)
+    lines.append("Processes that imported torch, and the model classes that they built:")
+    for folder in sorted(dump.folders, key=lambda folder: not folder.classes)[:_MAX_LISTED]:
+        lines.append(f"  pid {folder.process.pid}: {' '.join(shlex.join(folder.process.command).split())[:100]}")
+        lines.append(f"    {_listed(sorted(folder.classes, key=_unlike_a_dit)) or 'none'}")
+        lines += [f"    {note}" for note in folder.notes]
+    if len(dump.folders) > _MAX_LISTED:
+        lines.append(f"  and {len(dump.folders) - _MAX_LISTED} more processes")
+    asked = f"--model {', '.join(capture.models)} matched no class that was called. " if capture.models else ""
+    return "\n".join([*lines, f"{asked}If one of these is the DiT, name it with --model CLASS."])

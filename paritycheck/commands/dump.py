@@ -1,0 +1,138 @@
+"""`paritycheck dump`: capture a recipe's paired run, or any command."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from paritycheck.commands import options as options_module
+from paritycheck.commands.capture_options import capture_options, checked_capture, with_folder
+from paritycheck.commands.console import progress, say
+from paritycheck.errors import InputError
+
+if TYPE_CHECKING:
+    from paritycheck.hooks.boot.settings import Capture
+
+DEFAULT_RECIPE = "sd3-fp16"
+_COMMAND = "paritycheck.command"
+
+
+class _Command(click.Command):
+    """The parser drops `--`, which is all that tells a command from a recipe."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--" in args:
+            cut = args.index("--")
+            args, ctx.meta[_COMMAND] = args[:cut], args[cut + 1 :]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Command, short_help="Capture a built-in paired run, or your own command.")
+@click.argument("recipe", nargs=-1, metavar="[RECIPE | -- COMMAND...]")
+@options_module.overrides
+@capture_options
+def dump(recipe: tuple[str, ...], overrides: tuple[str, ...], out: Path | None, **options: Any) -> None:
+    """Capture a recipe's paired run, or the DiT in every Python process that COMMAND starts.
+
+    RECIPE is a TOML file or a built-in name, such as sd3-bf16 or wan-fp32. The default is sd3-fp16.
+
+    Exits 0 when it captured, 2 when it captured nothing, and with COMMAND's own code when that fails.
+    """
+    capture = checked_capture(**options)
+    command = click.get_current_context().meta.get(_COMMAND)
+    if command is None:
+        if len(recipe) > 1:
+            raise InputError(f"dump takes one recipe. To capture a command: paritycheck dump -- {shlex.join(recipe)}")
+        if capture.side:
+            raise InputError("a recipe runs both sides. Leave out --side, or give a command after --.")
+        capture, code = _run_recipe(recipe[0] if recipe else DEFAULT_RECIPE, [*overrides], capture, out), 0
+    else:
+        if recipe or overrides:
+            raise InputError("give a recipe with its --set options, or a command after --, but not both.")
+        if not command:
+            raise InputError("no command follows --. Give one, as in: paritycheck dump -- python train.py")
+        if shutil.which(command[0]) is None:
+            raise InputError(f"{command[0]}: no such program. Check its name and PATH; run a script as `python FILE`.")
+        capture = with_folder(capture, out)
+        _save_command(capture, command)
+        code = _run_command(command, capture)
+    _conclude(capture, code)
+
+
+def _run_recipe(name: str, overrides: list[str], capture: "Capture", out: Path | None) -> "Capture":
+    from paritycheck.paired.recipe.load import load_recipe
+    from paritycheck.paired.run import run_recipe
+
+    recipe = load_recipe(name, overrides)
+    capture = with_folder(capture, out)
+    run_recipe(recipe, capture, say)
+    return capture
+
+
+def _save_command(capture: "Capture", command: list[str]) -> None:
+    """So that a finding can say how to capture the same run with more values."""
+    from paritycheck.dump.schema import COMMAND_FILE
+
+    flags = {"--side": [capture.side] if capture.side else [], "--tap": capture.taps, "--model": capture.models}
+    flags |= {"--ops": capture.ops, "--rows": [str(capture.rows)] if capture.rows < 1 else []}
+    words = [word for flag, given in flags.items() for value in given for word in (flag, value)]
+    text = json.dumps([*words, "--", *command], ensure_ascii=False)
+    Path(capture.out, COMMAND_FILE).write_text(text, encoding="utf-8", errors="replace")
+
+
+def _run_command(command: list[str], capture: "Capture") -> int:
+    """Run it as a shell would: on our terminal, with our open files, and hearing the signals that we get."""
+    from paritycheck.hooks.boot.launch import environment
+
+    child = subprocess.Popen(command, env=os.environ | environment(capture), close_fds=False)
+
+    def pass_on(number: int, frame: object) -> None:
+        if number != signal.SIGINT or not _in_foreground():
+            child.send_signal(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        code = child.wait()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return 128 - code if code < 0 else code
+
+
+def _in_foreground() -> bool:
+    """If so, the terminal has sent Ctrl-C to the command as well."""
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _conclude(capture: "Capture", code: int) -> None:
+    from paritycheck.commands.captured import nothing_captured, summary, warnings
+    from paritycheck.dump.reader import open_dump
+
+    try:
+        with progress() as report:
+            found = open_dump(Path(capture.out), report)
+        if not any(event.record.kind == "call" for folder in found.folders for event in folder.events):
+            raise InputError(nothing_captured(found, capture))
+    except InputError as error:
+        if not code:
+            raise
+        say(str(error))
+    else:
+        for warning in warnings(found, capture):
+            say(f"warning: {warning}")
+        say(summary(found))
+    if code:
+        say(f"The command failed with exit code {code}.")
+        sys.exit(code)

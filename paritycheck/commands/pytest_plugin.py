@@ -1,0 +1,86 @@
+"""The pytest plugin. It loads in every pytest run, so it imports the rest of the package only when a test calls it."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from paritycheck.result import Result
+
+PathLike = str | os.PathLike[str]
+# User properties reach the summary from pytest-xdist's workers too.
+_PROPERTY = "paritycheck"
+
+
+def pytest_addoption(parser: "pytest.Parser") -> None:
+    group = parser.getgroup("paritycheck")
+    group.addoption("--paritycheck-record", action="store_true", help="Record each standard that assert_parity names.")
+    group.addoption("--paritycheck-portable", action="store_true", help="Judge only the portable part of standards.")
+
+
+@pytest.fixture
+def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
+    """Takes the arguments of `paritycheck.compare`, and fails the test unless the verdict is parity."""
+
+    def tell(lines: Sequence[str]) -> None:
+        request.node.user_properties.extend((_PROPERTY, line) for line in lines)
+
+    def check(
+        *paths: PathLike,
+        metrics: PathLike | None = None,
+        standard: PathLike | None = None,
+        portable: bool = False,
+        config: PathLike | None = None,
+        metric_globs: Sequence[str] = (),
+    ) -> "Result":
+        __tracebackhide__ = True
+        from paritycheck.api import compare
+        from paritycheck.errors import InputError
+        from paritycheck.report.details import waiver_lines
+        from paritycheck.report.terminal import render
+
+        try:
+            if standard is not None and request.config.getoption("paritycheck_record"):
+                recording = compare.record(
+                    [*map(Path, paths)],
+                    [Path(metrics)] if metrics else [],
+                    Path(standard),
+                    config=Path(config) if config else None,
+                    metric_globs=metric_globs,
+                )
+                tell([f"recorded {standard}", *recording.changes])
+            portable = portable or bool(standard and paths and request.config.getoption("paritycheck_portable"))
+            result = compare.compare(
+                *paths, metrics=metrics, standard=standard, portable=portable, config=config, metric_globs=metric_globs
+            )
+        except InputError as error:
+            report = str(error)
+        else:
+            tell([*(f"waiver at {line}" for line in waiver_lines(result)), *result.warnings])
+            if result.verdict == "parity":
+                return result
+            report = render(result)
+        hint = "\nTo record from pytest, add --paritycheck-record." if standard else ""
+        raise AssertionError(report + hint)
+
+    return check
+
+
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
+    reports = [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]
+    lines = [
+        f"{report.nodeid}: {text}"
+        for report in reports
+        if report.when == "call"
+        for name, text in report.user_properties
+        if name == _PROPERTY
+    ]
+    if lines:
+        from paritycheck.report.text import printable
+
+        terminalreporter.section("paritycheck")
+        for line in lines:
+            terminalreporter.line(printable(line))

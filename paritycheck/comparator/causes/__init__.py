@@ -1,0 +1,1 @@
+"""One file for each cause. `registry` lists them in order."""

@@ -1,0 +1,48 @@
+"""batch-shape: the same row rounds differently in a batch of another size."""
+
+from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.roots import Root
+from paritycheck.comparator.evidence.views import Half, View
+from paritycheck.comparator.pairing.rows import rows_of
+from paritycheck.comparator.pairing.samples import is_joint
+from paritycheck.result import Finding
+
+
+def explain(case: Case, view: View, root: Root) -> Finding | None:
+    left, right = view.pair.left, view.pair.right
+    sizes = _batch(root.unit.left), _batch(root.unit.right)
+    classes = root.unit.left.class_name, root.unit.right.class_name
+    # Norms and activations work on each row alone; only products are blocked by the batch.
+    elementwise = root.unit in view.leaves and any(word in classes[0] for word in ("Norm", "SiLU", "Dropout"))
+    if sizes[0] == sizes[1] or elementwise:
+        return None
+    settings = {}
+    if left.record.batch != right.record.batch:
+        joint = [is_joint(row.record.batch, rows_of([row.event])) for row in (left, right)]
+        settings = {"train.cfg": "joint" if joint[1] else "split"} if joint[0] != joint[1] else {}
+        samples = [row.record.batch // (1 + both) for row, both in zip((left, right), joint, strict=True)]
+        settings |= {"train.micro_batch": str(samples[1])} if samples[0] != samples[1] else {}
+        fix = (
+            f"Run the {case.sides[0]} DiT on {right.record.batch} row(s) a call, "
+            f"with CFG {'joint' if joint[1] else 'split'}, "
+        )
+        fix += f"as the {case.sides[1]} does; or use batch-invariant kernels."
+    else:
+        fix = "Broadcast the cond on both sides or on neither. One output a request and one row a call avoids both."
+    return Finding(
+        cause="batch-shape",
+        site=root.site,
+        confidence="likely",
+        summary=(
+            "Equal inputs and weights, in a batch of another size: "
+            f"{case.both(*sizes)}. The kernel sums in another order."
+        ),
+        fix=fix,
+        settings=case.settings(settings),
+    )
+
+
+def _batch(half: Half) -> int:
+    """The rows that this module ran on: one, if its input was broadcast."""
+    first = next(iter(half.arguments.values()), None)
+    return 1 if first is not None and not first[0].split else half.row.record.batch

@@ -1,0 +1,87 @@
+"""compute-dtype: the model, or one module, computes in another precision."""
+
+from paritycheck.comparator.evidence.case import (
+    Case,
+    compute_dtype,
+    held_in_half,
+    load_both,
+    weight_dtype,
+    within_rounding,
+)
+from paritycheck.comparator.evidence.roots import MODEL, Root
+from paritycheck.comparator.evidence.views import View
+from paritycheck.comparator.pairing.rows import Row
+from paritycheck.numerics.casts import relate
+from paritycheck.numerics.dtypes import short
+from paritycheck.result import Finding
+
+
+def explain_model(case: Case, view: View) -> Finding | None:
+    left, right = view.pair.left, view.pair.right
+    ours, theirs = compute_dtype(left), compute_dtype(right)
+    if ours is None or theirs is None or ours == theirs:
+        return None
+    return Finding(
+        cause="compute-dtype",
+        site=MODEL,
+        confidence="confirmed",
+        summary=f"The whole model computes in another dtype: {case.both(short(ours), short(theirs))}.",
+        fix=(
+            f"Run the {case.sides[0]} forward in {short(theirs)}: its autocast, "
+            "and the dtype that its weights are gathered in."
+        ),
+        evidence=(f"{case.both(_state(left), _state(right))}.",),
+        settings=_autocast_setting(case, view),
+    )
+
+
+def _state(row: Row) -> str:
+    autocast = short(row.record.autocast) if row.record.autocast else "off"
+    return f"(autocast {autocast}, weights {short(weight_dtype(row) or 'unseen')})"
+
+
+def _autocast_setting(case: Case, view: View) -> dict[str, str]:
+    ours, theirs = (row.record.autocast is not None for row in (view.pair.left, view.pair.right))
+    return case.settings({"autocast": str(theirs).lower()} if ours != theirs else {})
+
+
+def explain(case: Case, view: View, root: Root) -> Finding | None:
+    ours, theirs = root.tensors
+    values = load_both(root.tensors)
+    relation = relate(*values) if values else None
+    relation = relation if relation is not None and relation.kind != "rescaled" else None
+    halves = [held_in_half(one) for one in values] if values and within_rounding(*values, "bfloat16") else [None, None]
+    what = f"What it passes to {root.child}" if root.child else "Its output"
+    if ours.dtype != theirs.dtype:
+        summary = f"{what} has another dtype on equal inputs: {case.both(short(ours.dtype), short(theirs.dtype))}."
+    elif relation is not None:
+        summary = f"{what} is rounded on one side."
+    elif halves[0] != halves[1]:
+        side = 0 if halves[0] else 1
+        summary = (
+            f"{what} is {short(ours.dtype)} on both sides, "
+            f"but the {case.sides[side]} values all fit {short(str(halves[side]))}."
+        )
+    else:
+        return None
+    left, right = view.pair.left, view.pair.right
+    other_autocast = left.record.autocast != right.record.autocast
+    if other_autocast:
+        fix = (
+            f"Turn the {case.sides[0]} autocast {'on' if right.record.autocast else 'off'}, "
+            f"as the {case.sides[1]} has it."
+        )
+    else:
+        fix = (
+            "Compute this in one dtype on both sides; look for a cast or "
+            f"a local autocast in the {case.sides[0]} module."
+        )
+    return Finding(
+        cause="compute-dtype",
+        site=root.site,
+        confidence="confirmed" if ours.dtype != theirs.dtype or (relation and relation.exact) else "likely",
+        summary=summary + (f" {relation.sentence(case.sides)}" if relation else ""),
+        fix=fix,
+        evidence=(f"{case.both(_state(left), _state(right))}.",),
+        settings=_autocast_setting(case, view),
+    )

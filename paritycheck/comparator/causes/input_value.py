@@ -1,0 +1,93 @@
+"""input-value: an input is another tensor altogether, or a row has no partner."""
+
+from collections.abc import Sequence
+
+from paritycheck.comparator.evidence.case import Case, size_of
+from paritycheck.comparator.evidence.views import View
+from paritycheck.comparator.pairing.index import Match
+from paritycheck.comparator.pairing.rows import Row, is_timestep
+from paritycheck.numerics.casts import relative_distance
+from paritycheck.result import Finding
+
+_MIXED_UP = "Keep each sample's latents, timestep and cond together when rows are shuffled, split or gathered."
+
+
+def explain_borrowed(case: Case, view: View, index: int) -> Finding | None:
+    site, (ours, _) = view.plan.sites[index], view.plan.tensors(view.pair, index)
+    if (site, ours.digest) not in case.right_inputs:
+        return None
+    whose = "step: the step index is off" if is_timestep(site) else "row: rows are mixed up"
+    summary = f"The {case.sides[0]} value is, bit for bit, that of another {case.sides[1]} {whose}."
+    return Finding(cause="input-value", site=site, confidence="confirmed", summary=summary, fix=_MIXED_UP)
+
+
+def explain(case: Case, view: View, index: int) -> Finding:
+    site, (ours, theirs) = view.plan.sites[index], view.plan.tensors(view.pair, index)
+    values = view.plan.values(view.pair, index)
+    if ours.shape != theirs.shape:
+        summary = f"The shapes differ: {case.both(list(ours.shape), list(theirs.shape))}."
+    elif values is None:
+        summary = "The digests differ, and the values were not kept."
+    else:
+        summary = (
+            f"{case.show(*values)}. No cast explains it; the relative distance is {relative_distance(*values):.2g}."
+        )
+    if is_timestep(site):
+        fix = f"Pass the timestep that the {case.sides[1]} used, and do not compute it again."
+    elif case.is_training:
+        fix = (
+            "Replay the tensor that the rollout returned; if the trainer makes its own, "
+            "use the engine's encoder and precision."
+        )
+    else:
+        fix = "Find what makes this input in each run: for cond, the text encoder, its precision and the tokenizer."
+    return Finding(
+        cause="input-value",
+        site=site,
+        confidence="confirmed",
+        summary=summary,
+        fix=fix,
+        evidence=size_of(*values) if values else (),
+    )
+
+
+def explain_ambiguous(case: Case, unpaired: Sequence[tuple[Row, Match]]) -> Finding:
+    """Rows whose latent is known, with several possible partners and the cond of none."""
+    row, match = unpaired[0]
+    ours, theirs = row.input_digests(), [candidate.input_digests() for candidate in match.candidates]
+    strange = [site for site in list(ours)[1:] if all(other.get(site, ours[site]) != ours[site] for other in theirs)]
+    # With no input that is strange in itself, the inputs come from different rows.
+    varied = [site for site in ours if len({other.get(site) for other in theirs}) > 1]
+    site = (strange or varied or list(ours))[0]
+    borrowed = (site, ours[site]) in case.right_inputs
+    summary = (
+        f"{len(unpaired)} {case.sides[0]} rows have the latent of {len(theirs)} "
+        f"{case.sides[1]} rows, and the other inputs of "
+        "none. No partner was guessed."
+    )
+    return Finding(
+        cause="input-value",
+        site=site,
+        confidence="confirmed",
+        summary=summary + (" This input is, bit for bit, another row's: rows are mixed up." if borrowed else ""),
+        fix=_MIXED_UP if borrowed else f"Give the DiT the cond that the {case.sides[1]} used.",
+        evidence=(_where(row),),
+    )
+
+
+def explain_unpaired(case: Case, side: int, rows: Sequence[Row]) -> Finding:
+    return Finding(
+        cause="input-value",
+        site=rows[0].event.layout.slots[0].site,
+        confidence="likely",
+        summary=f"{len(rows)} {case.sides[side]} rows have no {case.sides[1 - side]} row with their latent.",
+        fix=(
+            f"Check that every {case.sides[1 - side]} process was captured, "
+            "and that the latents are passed on unchanged."
+        ),
+        evidence=(_where(rows[0]),),
+    )
+
+
+def _where(row: Row) -> str:
+    return f"The first is row {row.position} of record {row.record.seq} in {row.event.folder.path.name}."

@@ -1,0 +1,46 @@
+"""randomness: active dropout, or other use of the random generator inside the DiT."""
+
+from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.roots import Root
+from paritycheck.comparator.evidence.views import Half, Unit, View
+from paritycheck.result import Finding
+
+_FIX = "Set dropout to 0, LoRA's included, or put the model in eval mode; the engine never drops anything."
+
+
+def explain_dropout(case: Case, unit: Unit) -> Finding | None:
+    for side, half in enumerate((unit.left, unit.right)):
+        if rate := _active_rate(half):
+            summary = f"Dropout is active in the {case.sides[side]} module, with p = {rate:g}."
+            settings = case.settings({"lora.dropout": "0"} if half.module and half.module.lora else {})
+            return Finding(
+                cause="randomness", site=unit.path, confidence="confirmed", summary=summary, fix=_FIX, settings=settings
+            )
+    return None
+
+
+def _active_rate(half: Half) -> float:
+    if half.module is None or half.module.settings.get("training") is False:
+        return 0.0
+    if (lora := half.module.lora) is not None:
+        b = half.weights.get("lora_B")
+        return lora.dropout if lora.state == "active" and not (b and b.facts.zero) and half.row.record.used_rng else 0.0
+    rate = half.module.settings.get("p") if "Dropout" in half.class_name else None
+    return float(rate) if isinstance(rate, int | float) else 0.0
+
+
+def explain(case: Case, view: View, root: Root) -> Finding | None:
+    users = [
+        name for name, row in zip(case.sides, (view.pair.left, view.pair.right), strict=True) if row.record.used_rng
+    ]
+    # Where dropout accounts for the draws, they say nothing about this module.
+    if not users or any(_active_rate(half) for unit in view.units.values() for half in (unit.left, unit.right)):
+        return None
+    summary = f"It differs on equal inputs and weights, and the {' and '.join(users)} call drew random numbers."
+    return Finding(
+        cause="randomness",
+        site=root.site,
+        confidence="likely",
+        summary=summary,
+        fix="Remove the noise from the DiT's forward.",
+    )

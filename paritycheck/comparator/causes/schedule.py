@@ -1,0 +1,136 @@
+"""schedule: other sigmas, another noise level, another kind of step, or another formula for the mean."""
+
+import math
+
+import numpy as np
+
+from paritycheck.comparator.evidence.case import Case, held_in_half, rounding_level, size_of
+from paritycheck.comparator.evidence.views import View
+from paritycheck.comparator.judging.steps import GUIDED, MEAN, SAMPLE, SIGMAS, STD, StepPair, values_of
+from paritycheck.comparator.pairing.rows import is_timestep, timestep_of
+from paritycheck.numerics.casts import relate, relative_distance
+from paritycheck.numerics.dtypes import short, widen
+from paritycheck.result import Confidence, Finding
+
+
+def _finding(site: str, summary: str, fix: str, confirmed: bool, evidence: tuple[str, ...] = ()) -> Finding:
+    confidence: Confidence = "confirmed" if confirmed else "likely"
+    return Finding(cause="schedule", site=site, confidence=confidence, summary=summary, fix=fix, evidence=evidence)
+
+
+def explain_sigmas(case: Case, step: StepPair) -> Finding:
+    used = step.values(SIGMAS)
+    assert used is not None
+    summary = f"Sigma and the next sigma are {case.both(*(' and '.join(f'{s:.7g}' for s in side) for side in used))}."
+    tables = values_of(step.left, SIGMAS), values_of(step.right, SIGMAS)
+    if tables[0] is not None and tables[1] is not None:
+        shifts = fit_shift(tables[0]), fit_shift(tables[1])
+        if np.array_equal(tables[0], tables[1]):
+            summary += " The tables are equal, so the step index differs."
+        elif (relation := relate(tables[0], tables[1])) is not None:
+            summary += f" {relation.sentence(case.sides)}"
+        elif len(tables[0]) != len(tables[1]):
+            summary += f" The tables have {case.both(len(tables[0]), len(tables[1]))} entries."
+        elif shifts[0] and shifts[1] and abs(shifts[0] / shifts[1] - 1) > 0.005:
+            summary += f" The fitted shift is {case.both(f'{shifts[0]:.3g}', f'{shifts[1]:.3g}')}."
+    return _finding(
+        SIGMAS, summary, "Use the sigmas that the rollout returned, in fp32, at the rollout's step index.", True
+    )
+
+
+def explain_timestep(case: Case, view: View, index: int) -> Finding | None:
+    """A timestep that the rollout's schedule would give under another shift, and a round one."""
+    site, values = view.plan.sites[index], view.plan.values(view.pair, index)
+    if not is_timestep(site) or values is None or not (values[0].size and values[1].size):
+        return None
+    rows = {row.input_digests().get(site): row for row in case.rows[1]}.values()
+    table = np.array(sorted({timestep_of(row) or 0.0 for row in rows}, reverse=True))
+    ours, theirs = (float(widen(one).max()) for one in values)
+    ours, theirs = (one / (1000 if max(ours, theirs) > 1 else 1) for one in (ours, theirs))
+    shift = fit_shift(table / (1000 if table[0] > 1 else 1))
+    if shift is None or not (0 < ours < 1 and 0 < theirs < 1):
+        return None
+    other = shift * (ours / (1 - ours)) / (theirs / (1 - theirs))
+    if abs(other / shift - 1) < 0.03 or abs(other - round(other * 4) / 4) > 0.005 * other:
+        return None
+    summary = (
+        f"{case.show(*values)}. That fits another shift of the schedule: {case.both(f'{other:.3g}', f'{shift:.3g}')}."
+    )
+    return _finding(site, summary, "Use the timesteps and sigmas that the rollout returned.", False)
+
+
+def fit_shift(table: np.ndarray) -> float | None:
+    """The s for which the sigmas are s*u / (1 + (s - 1)*u) over evenly spaced u."""
+    sigmas = widen(table)
+    sigmas = sigmas[(sigmas > 0) & (sigmas <= 1)]
+    if len(sigmas) < 3:
+        return None
+    shifts = np.geomspace(0.1, 100, 6001)[:, None]
+    gaps = np.diff(sigmas / (shifts - (shifts - 1) * sigmas), axis=1)
+    with np.errstate(all="ignore"):
+        unevenness = np.nan_to_num(gaps.std(axis=1) / np.abs(gaps.mean(axis=1)), nan=np.inf)
+    return float(shifts[unevenness.argmin(), 0]) if unevenness.min() < 0.02 else None
+
+
+def explain_std(case: Case, step: StepPair) -> Finding:
+    fix = "Score the step with the rollout's step type, noise level and window of SDE steps."
+    ours, theirs = step.left.event.layout.arguments, step.right.event.layout.arguments
+    if theirs.get("sde_type") == "ode":
+        return _finding(
+            STD,
+            "The rollout took an ODE step here, with no noise, and the trainer scores it as if it had some.",
+            fix,
+            True,
+        )
+    for name, words in (("sde_type", "step type"), ("noise_level", "noise level")):
+        if name in ours and name in theirs and ours[name] != theirs[name]:
+            return _finding(STD, f"The {words} is {case.both(ours[name], theirs[name])}.", fix, True)
+    values, raw = step.values(STD), values_of(step.left, STD)
+    if values is None or raw is None or not values[0].size == values[1].size == 1:
+        return _finding(STD, "The noise std differs.", fix, False)
+    summary = f"The noise std is {case.both(*(f'{side[0]:.7g}' for side in values))}."
+    level = theirs.get("noise_level")
+    if isinstance(level, float) and step.sigmas is not None:
+        sigma, following = widen(step.sigmas).tolist()
+        by_type = {"CPS": following * math.sin(level * math.pi / 2)}
+        if 0 < sigma < 1 and following < sigma:
+            by_type["SDE"] = level * math.sqrt(sigma / (1 - sigma) * (sigma - following))
+        for kind, std in by_type.items():
+            ours_fits = any(math.isclose(one, std, rel_tol=1e-5) for one in (raw[0], values[0][0]))
+            if ours_fits and not math.isclose(values[1][0], std, rel_tol=1e-5):
+                summary += f" Only the {case.sides[0]} std is that of a {kind} step: the step type differs."
+                return _finding(STD, summary, fix, False)
+        if theirs.get("sde_type", "sde") == "sde" and values[1][0] and relative_distance(*values) > 1e-4:
+            summary += f" That fits a noise level of {level * values[0][0] / values[1][0]:.3g} against {level:g}."
+    return _finding(STD, summary, fix, False)
+
+
+def explain_mean(case: Case, step: StepPair) -> Finding:
+    values = step.values(MEAN)
+    fix = "Compute the mean in fp32, outside autocast, with the rollout's formula and its order of operations."
+    if values is None or values[0].size != values[1].size:
+        return _finding(MEAN, "The step's inputs are equal, and its mean differs.", fix, False)
+    relation, half = relate(*values), held_in_half(values[0])
+    if relation is not None:
+        return _finding(MEAN, f"The step's inputs are equal. {relation.sentence(case.sides)}", fix, relation.exact)
+    if half is not None and held_in_half(values[1]) is None:
+        how = f"the {case.sides[0]} mean was computed in {short(half)}"
+    elif relative_distance(*values) <= rounding_level("float32"):
+        how = "the mean differs by fp32 rounding: the formula has another order of operations"
+    else:
+        how = "the mean comes from another formula, or from other sigmas"
+    return _finding(
+        MEAN,
+        f"The step's inputs are equal, and {how}.",
+        fix,
+        False,
+        (*size_of(*values), *_coefficients(case, step, values)),
+    )
+
+
+def _coefficients(case: Case, step: StepPair, means: tuple[np.ndarray, np.ndarray]) -> tuple[str, ...]:
+    inputs = [widen(values) for site in (SAMPLE, GUIDED) if (values := values_of(step.right, site)) is not None]
+    if len(inputs) < 2 or any(one.size != means[0].size or not np.isfinite(one).all() for one in (*inputs, *means)):
+        return ()
+    fits = (np.linalg.lstsq(np.stack(inputs, axis=1), widen(mean), rcond=None)[0] for mean in means)
+    return (f"Fitted means: {case.both(*(f'{a:.5g}*x {b:+.5g}*v' for a, b in fits))}.",)

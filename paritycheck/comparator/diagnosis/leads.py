@@ -1,0 +1,53 @@
+"""Findings before they are merged and put in order."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from paritycheck.result import Finding
+
+# Beyond this many kinds of row or step, further ones are counted and not examined.
+MAX_EXAMINED = 48
+# Positions around those of a call's slots: what concerns the whole call comes first, and the step last.
+BEFORE_THE_DIT, AFTER_THE_DIT = -1, 10**9
+
+
+@dataclass
+class Lead:
+    finding: Finding
+    position: float
+
+    @staticmethod
+    def of(finding: Finding, position: float, reaches_output: bool | None) -> "Lead":
+        return Lead(replace(finding, reaches_output=reaches_output), position)
+
+
+def importance(lead: Lead) -> tuple[bool, float]:
+    return lead.finding.reaches_output is False, lead.position
+
+
+def merge(leads: list[Lead]) -> tuple[Finding, ...]:
+    """The same cause in many rows, or in many modules, is one finding."""
+    alike: dict[tuple, list[Finding]] = defaultdict(list)
+    for lead in sorted(leads, key=lambda lead: (*importance(lead), lead.finding.confidence != "confirmed")):
+        alike[_identity(lead.finding)].append(lead.finding)
+    return tuple(
+        replace(
+            findings[0],
+            sites=tuple(dict.fromkeys(site for finding in findings for site in finding.sites or (finding.site,))),
+            downstream=sum(finding.downstream for finding in findings),
+        )
+        for findings in alike.values()
+    )
+
+
+def _identity(finding: Finding) -> tuple:
+    if (finding.cause, finding.confidence) == ("input-cast", "likely"):
+        # Where other rows show another value outright, these rows' is merely close.
+        return "input-value", finding.site
+    if finding.site.startswith(("input.", "step.")):
+        return finding.cause, finding.site
+    if finding.cause == "kernel" and finding.settings:
+        return finding.cause, *finding.settings
+    if finding.cause in ("kernel", "unknown", "compute-dtype"):
+        return finding.cause, "".join(character for character in finding.site if not character.isdigit())
+    return finding.cause, finding.fix if finding.cause == "weight-cast" else ""

@@ -1,0 +1,103 @@
+"""What every cause may consult, and the phrases that they share."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from paritycheck.comparator.pairing.rows import Row
+from paritycheck.dump.reader import Stored
+from paritycheck.dump.schema import Weight
+from paritycheck.numerics.casts import relative_distance
+from paritycheck.numerics.distances import measure
+from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, short, widen
+
+_ULP_BINS = ("1", "2", "4", "16", "256")
+
+
+@dataclass(frozen=True)
+class Case:
+    sides: tuple[str, str]
+    rows: tuple[Sequence[Row], Sequence[Row]]
+    # The command that captures the same run with every value.
+    capture: str
+
+    @property
+    def is_training(self) -> bool:
+        """The left is a trainer, which a recipe's settings can change."""
+        return self.sides[0] == "train"
+
+    def settings(self, changes: dict[str, str]) -> dict[str, str]:
+        return changes if self.is_training else {}
+
+    def both(self, left: object, right: object) -> str:
+        return f"{self.sides[0]} {left}, {self.sides[1]} {right}"
+
+    def show(self, left: np.ndarray, right: np.ndarray) -> str:
+        """The first element that differs, as each side has it."""
+        unequal = np.flatnonzero(widen(left).reshape(-1) != widen(right).reshape(-1))
+        at = int(unequal[0]) if len(unequal) else 0
+        shown = (
+            f"{short(v.dtype.name)} {widen(v.reshape(-1)[at : at + 1])[0]:.8g}" if v.size else "" for v in (left, right)
+        )
+        return self.both(*shown)
+
+    def earlier_weights(self, before: Row) -> list[tuple[Weight, ...]]:
+        """The weights that this row's process saw earlier, oldest first."""
+        folder = before.event.folder
+        calls = (event.record for event in folder.events if event.record.seq < before.record.seq)
+        versions = dict.fromkeys(record.weights for record in calls if record.instance == before.record.instance)
+        return [folder.weights(version) for version in versions if version != before.record.weights]
+
+    @cached_property
+    def right_inputs(self) -> dict[tuple[str, int], Row]:
+        """A row on the right for each input that it ever had."""
+        return {item: row for row in self.rows[1] for item in row.input_digests().items()}
+
+
+def load_both(tensors: tuple[Stored, Stored]) -> tuple[np.ndarray, np.ndarray] | None:
+    left, right = tensors[0].load(), tensors[1].load()
+    return None if left is None or right is None else (left, right)
+
+
+def compute_dtype(row: Row) -> str | None:
+    """The dtype of the call's matrix products: that of autocast, or else of most weights."""
+    return row.record.autocast or weight_dtype(row)
+
+
+def weight_dtype(row: Row) -> str | None:
+    weights = row.event.folder.weights(row.record.weights)
+    dtypes = Counter(w.dtype for w in weights if w.name == "weight" and len(w.shape) > 1 and is_float(w.dtype))
+    return dtypes.most_common(1)[0][0] if dtypes else None
+
+
+def size_of(left: np.ndarray, right: np.ndarray) -> tuple[str, ...]:
+    if left.shape != right.shape:
+        return ()
+    difference = measure(left, right)
+    bins = [f"{count} within {limit}" for count, limit in zip(difference.ulps, _ULP_BINS, strict=False) if count]
+    bins += [f"{count} beyond" for count in difference.ulps[len(_ULP_BINS) :] if count]
+    size = f"{difference.count} of {difference.elements} elements differ, by at most {difference.max_abs:.3g}"
+    return (size + (f"; in ULPs, {', '.join(bins)}." if bins else "."),)
+
+
+def rounding_level(*dtypes: str | None) -> float:
+    """The largest relative distance that another order of operations explains. Long fp32 sums drift further."""
+    floats = [dtype for dtype in dtypes if dtype and is_float(dtype)]
+    return max(2e-5, *(2 * epsilon(dtype) for dtype in floats)) if floats else 0.0
+
+
+def within_rounding(left: np.ndarray, right: np.ndarray, *dtypes: str | None) -> bool:
+    level = rounding_level(left.dtype.name, right.dtype.name, *dtypes)
+    return left.shape == right.shape and relative_distance(left, right) <= level
+
+
+def held_in_half(values: np.ndarray) -> str | None:
+    """The half-precision dtype that a wider tensor has evidently passed through."""
+    if not is_float(values.dtype.name) or values.dtype.itemsize <= 2 or len(np.unique(values.reshape(-1)[:256])) < 8:
+        return None
+    return next(
+        (d for d in ("bfloat16", "float16") if same_bits(cast(cast(values, d), values.dtype.name), values)), None
+    )

@@ -1,0 +1,1 @@
+"""Stage 4: what counts, and the verdict."""

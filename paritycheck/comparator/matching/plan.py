@@ -1,0 +1,182 @@
+"""Decide which site on the left is which on the right. One plan serves every pair of the same two layouts."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from paritycheck.comparator.matching.unknown_family import discover_renames, untrusted_sites
+from paritycheck.comparator.pairing.rows import Pair, is_timestep
+from paritycheck.dump.reader import Stored
+from paritycheck.dump.schema import Layout, Slot
+from paritycheck.families.registry import family_of
+from paritycheck.numerics.dtypes import cast, same_bits
+
+JUDGED_ROLES = ("input", "output")
+# The usual disagreement about a timestep's unit, tried where no family says.
+_TIMESTEP_UNITS = (1000.0, 0.001)
+_SAMPLED_PAIRS = 32
+
+# Turns a recorded module path into the one that reports use.
+Rename = Callable[[str], str]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    sites: list[str]
+    # For each site, its slot on the left and on the right.
+    slots: np.ndarray
+    same_dtype: np.ndarray
+    same_shape: np.ndarray
+    # Which sites are the DiT's own inputs and outputs.
+    at_boundary: np.ndarray
+    renames: tuple[Rename, Rename]
+    # Both sides run one DiT class.
+    same_class: bool
+    # For a site's index, another pair of slots that may stand for it: rows of a flattened batch, or a whole table.
+    alternatives: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # For a site's index, what the right's value may be divided by to give the left's.
+    scales: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    one_sided: tuple[list[str], list[str]] = ([], [])
+    incomparable: list[str] = field(default_factory=list)
+
+    def tensors(self, pair: Pair, index: int) -> tuple[Stored, Stored]:
+        ours, theirs = _tensors(pair, *self.slots[index].tolist())
+        return ours, replace(theirs, shape=ours.shape) if self.same_shape[index] else theirs
+
+    def values(self, pair: Pair, index: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Both sides' values in the left's unit, where both were kept."""
+        ours, theirs = self.tensors(pair, index)
+        if (left := ours.load()) is None or (right := theirs.load()) is None:
+            return None
+        if index in self.scales and left.size and right.size:
+            ratio = abs(float(right.flat[0])) / (abs(float(left.flat[0])) or 1.0)
+            scale = min(self.scales[index], key=lambda candidate: abs(np.log((ratio or 1.0) / candidate)))
+            right = _divided(right, scale)
+        return left, right
+
+    def equal(self, pair: Pair) -> np.ndarray:
+        """For each site, whether the pair is bit-exact there."""
+        left, right = pair.left, pair.right
+        ours = left.event.digests[left.index][left.event.table.columns[self.slots[:, 0]]]
+        theirs = right.event.digests[right.index][right.event.table.columns[self.slots[:, 1]]]
+        comparable = self.same_dtype & self.same_shape
+        equal = (ours == theirs) & comparable
+        for index, slots in self.alternatives.items():
+            one, other = _tensors(pair, *slots)
+            equal[index] |= (one.digest, one.dtype) == (other.digest, other.dtype)
+        for index, scales in self.scales.items():
+            equal[index] = comparable[index] and _equal_in_units(*self.tensors(pair, index), scales)
+        return equal
+
+
+def _tensors(pair: Pair, left: int, right: int) -> tuple[Stored, Stored]:
+    return pair.left.event.tensor(pair.left.index, left), pair.right.event.tensor(pair.right.index, right)
+
+
+def _divided(values: np.ndarray, scale: float) -> np.ndarray:
+    single = cast(values, "float32")
+    return cast(single / np.float32(scale) if scale >= 1 else single * np.float32(1 / scale), values.dtype.name)
+
+
+def _equal_in_units(ours: Stored, theirs: Stored, scales: tuple[float, ...]) -> bool:
+    if 1.0 in scales and ours.equals(theirs):
+        return True
+    if (left := ours.load()) is None or (right := theirs.load()) is None:
+        return False
+    return any(same_bits(left, _divided(right, s)) or same_bits(_divided(left, 1 / s), right) for s in scales)
+
+
+def is_engine(layout: Layout) -> bool:
+    return layout.model.startswith("sglang.")
+
+
+def family_renames(left: Layout, right: Layout) -> tuple[Rename, Rename]:
+    family = family_of(left.model) or family_of(right.model)
+    rules = family.renames if family is not None and is_engine(left) != is_engine(right) else ()
+
+    def rename(path: str) -> str:
+        for pattern, replacement in rules:
+            path = re.sub(pattern, replacement, path)
+        return path
+
+    return (rename if is_engine(left) else str), (rename if is_engine(right) else str)
+
+
+def site_name(slot: Slot, rename: Rename) -> str:
+    if slot.module and slot.site.startswith(slot.module):
+        return rename(slot.module) + slot.site.removeprefix(slot.module)
+    return slot.site
+
+
+def make_plan(pairs: Sequence[Pair]) -> Plan:
+    """The plan for pairs that share their two layouts."""
+    left, right = pairs[0].left.event.layout, pairs[0].right.event.layout
+    family = family_of(left.model) or family_of(right.model)
+    two_implementations = is_engine(left) != is_engine(right)
+    renames = family_renames(left, right)
+    sample = pairs[:: -(-len(pairs) // _SAMPLED_PAIRS)]
+    if two_implementations and family is None:
+        found = discover_renames(sample)
+        renames = str, lambda path: found.get(path, path)
+    ours, theirs = _slots_by_site(left, renames[0]), _slots_by_site(right, renames[1])
+    shared = [site for site in ours if site in theirs]
+    options = {site: _slot_pairs(left, ours[site], right, theirs[site], two_implementations) for site in shared}
+    left_out: set[str] = set()
+    if two_implementations and family is None:
+        left_out = untrusted_sites(sample, {site: slots[0] for site, slots in options.items()})
+    elif two_implementations and family is not None:
+        # A site of one side alone can be named too, such as a mask that the engine's DiT takes and ignores.
+        names = {site: (site, site) for site in theirs}
+        names |= {site: (site, renames[0](left.slots[slots[0]].module)) for site, slots in ours.items()}
+        left_out = {s for s in names if any(fnmatchcase(n, p) or n == p for n in names[s] for p in family.incomparable)}
+    sites = [site for site in shared if site not in left_out]
+    chosen = [(left.slots[options[site][0][0]], right.slots[options[site][0][1]]) for site in sites]
+    scales: dict[int, tuple[float, ...]] = {}
+    for index, site in enumerate(sites if two_implementations else ()):
+        if family is None and site.startswith("input.") and is_timestep(site):
+            scales[index] = (1.0, *_TIMESTEP_UNITS)
+        elif family is not None and site.startswith("input.") and (scale := family.input_scales.get(site[6:])):
+            scales[index] = (scale if is_engine(right) else 1 / scale,)
+    return Plan(
+        sites=sites,
+        slots=np.array([options[site][0] for site in sites], dtype=np.intp).reshape(-1, 2),
+        same_dtype=np.array([a.dtype == b.dtype for a, b in chosen], dtype=bool),
+        same_shape=np.array([_fits(a, b, two_implementations) for a, b in chosen], dtype=bool),
+        at_boundary=np.array([not a.module for a, _ in chosen], dtype=bool),
+        renames=renames,
+        same_class=left.model == right.model,
+        alternatives={index: options[site][1] for index, site in enumerate(sites) if len(options[site]) > 1},
+        scales=scales,
+        one_sided=(
+            [site for site in ours if site not in theirs and site not in left_out],
+            [site for site in theirs if site not in ours and site not in left_out],
+        ),
+        incomparable=[site for site in ours | theirs if site in left_out],
+    )
+
+
+def _slots_by_site(layout: Layout, rename: Rename) -> dict[str, list[int]]:
+    slots: dict[str, list[int]] = defaultdict(list)
+    for index, slot in enumerate(layout.slots):
+        if slot.role in JUDGED_ROLES:
+            slots[site_name(slot, rename)].append(index)
+    return slots
+
+
+def _fits(ours: Slot, theirs: Slot, two_implementations: bool) -> bool:
+    """Inside the DiT, another implementation may hold the same elements with dimensions flattened."""
+    flattened = two_implementations and bool(ours.module) and len(ours.shape) != len(theirs.shape)
+    return ours.shape == theirs.shape or (flattened and math.prod(ours.shape) == math.prod(theirs.shape))
+
+
+def _slot_pairs(
+    left: Layout, ours: list[int], right: Layout, theirs: list[int], two_implementations: bool
+) -> list[tuple[int, int]]:
+    """The pairs of slots whose shapes fit; failing that, one pair, to be reported as a shape mismatch."""
+    fitting = [(a, b) for a in ours for b in theirs if _fits(left.slots[a], right.slots[b], two_implementations)]
+    return fitting or [(ours[-1], theirs[-1])]

@@ -1,0 +1,1 @@
+"""Stage 2: sides, and which row belongs with which."""

@@ -1,0 +1,88 @@
+"""Rows, and pairs of them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from paritycheck.dump.fingerprints import row_keys
+from paritycheck.dump.reader import Event, Stored, Table
+from paritycheck.dump.schema import Record
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """One sample in one call or step. Rows compare by identity."""
+
+    event: Event
+    index: int
+    key: int
+
+    @property
+    def record(self) -> Record:
+        return self.event.record
+
+    @property
+    def position(self) -> int:
+        return self.event.position(self.index)
+
+    @property
+    def sketch(self) -> np.ndarray:
+        return self.event.sketches[self.index]
+
+    @property
+    def latent(self) -> Stored:
+        return self.event.tensor(self.index, 0)
+
+    def site(self, site: str) -> Stored | None:
+        return self.event.site(self.index, site)
+
+    def values(self, site: str) -> np.ndarray | None:
+        tensor = self.site(site)
+        return None if tensor is None else tensor.load()
+
+    def input_digests(self) -> dict[str, int]:
+        """By site, the latent first."""
+        sites, columns = _input_columns(self.event.table)
+        return dict(zip(sites, self.event.digests[self.index, columns].tolist(), strict=True))
+
+
+@dataclass(eq=False, slots=True)
+class Pair:
+    """A train row (left) with its rollout row (right), or the same row in two runs."""
+
+    left: Row
+    right: Row
+    # Every row on the right with the same inputs as `right`, itself included.
+    members: list[Row]
+    step: int = 0
+    # The two rows as they were before their shards were put together.
+    before_joining: "tuple[Row, Row] | None" = None
+
+    @property
+    def recorded(self) -> tuple[Row, Row]:
+        """The rows that steps and branches refer to."""
+        return self.before_joining or (self.left, self.right)
+
+
+def rows_of(events: Iterable[Event]) -> list[Row]:
+    return [Row(event, index, key) for event in events for index, key in enumerate(row_keys(event.sketches))]
+
+
+def is_timestep(site: str) -> bool:
+    name = site.removeprefix("input.")
+    return "timestep" in name or name in ("t", "time", "sigma", "sigmas")
+
+
+def timestep_of(row: Row) -> float | None:
+    for site in row.input_digests():
+        if is_timestep(site) and (values := row.values(site)) is not None and values.size:
+            return float(values.astype(np.float64).max())
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _input_columns(table: Table) -> tuple[list[str], np.ndarray]:
+    inputs = {slot.site: table.index[slot.site] for slot in table.layout.slots if slot.role == "input"}
+    return list(inputs), table.columns[list(inputs.values())]

@@ -1,0 +1,1 @@
+"""Tensor files that are matched by name."""

@@ -1,0 +1,310 @@
+"""Open a dump: its processes, their records, and any tensor's values."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from paritycheck.dump import schema
+from paritycheck.dump.fingerprints import DIGEST, SKETCH_SIZE, digest, record_check
+from paritycheck.dump.schema import Layout, Process, Record, Weight
+from paritycheck.dump.tensor_file import TensorFile, open_file, read_span
+from paritycheck.errors import InputError
+from paritycheck.numerics.dtypes import DTYPES
+from paritycheck.progress import Progress, no_progress
+
+T = TypeVar("T")
+
+MAX_JSON_BYTES = 64 << 20
+_RECORD_NAME = re.compile(r"\d{8,}\.safetensors")
+_NOT_STARTED = "a process could not start its capture"
+_AGAIN = "Copy the dump again, or capture a new one."
+
+
+def damaged(path: Path | str, cause: str) -> InputError:
+    return InputError(f"{path}: damaged: {cause}. {_AGAIN}")
+
+
+def _decode(path: Path, text: bytes | str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise damaged(path, str(error)) from None
+
+
+def _read_small(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size, MAX_JSON_BYTES) + 1)
+    except OSError as error:
+        raise damaged(path, error.strerror or "unreadable") from None
+    if len(data) > MAX_JSON_BYTES:
+        raise damaged(path, f"larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+    return data
+
+
+def _lines(path: Path) -> list[str]:
+    return _read_small(path).decode(errors="replace").splitlines() if path.exists() else []
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A layout, with the column of the digest matrix that each slot reads."""
+
+    layout: Layout
+    columns: np.ndarray
+    width: int
+    # Tables that the comparator has made from this one.
+    derived: dict[tuple, "Table"] = field(default_factory=dict)
+
+    @staticmethod
+    def of(layout: Layout) -> "Table":
+        columns: list[int] = []
+        width = 0
+        for slot in layout.slots:
+            columns.append(width if slot.source is None else columns[slot.source])
+            width += slot.source is None
+        return Table(layout, np.array(columns, dtype=np.intp), width)
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        """The first slot of each site."""
+        return {slot.site: position for position, slot in reversed(list(enumerate(self.layout.slots)))}
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """One row at one slot, or a weight. Its digest is always there, and its values where they were kept."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    digest: int
+    folder: "Folder"
+    file: Path | None = None
+
+    def equals(self, other: "Stored") -> bool:
+        return self.digest == other.digest and self.dtype == other.dtype and self.shape == other.shape
+
+    def load(self) -> np.ndarray | None:
+        data = self.folder.value(self.digest, self.file)
+        if data is None or self.dtype not in DTYPES:
+            return None
+        if len(data) != math.prod(self.shape) * DTYPES[self.dtype].itemsize:
+            raise damaged(self.file or self.folder.path, f"a value does not fit its shape {list(self.shape)}")
+        return data.view(DTYPES[self.dtype]).reshape(self.shape)
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    """A record with its arrays. Rows are numbered among those kept; `position` gives their place in the batch."""
+
+    folder: "Folder"
+    record: Record
+    table: Table
+    digests: np.ndarray
+    sketches: np.ndarray
+    _path: Path | None = field(default=None, init=False)
+
+    @property
+    def layout(self) -> Layout:
+        return self.table.layout
+
+    @property
+    def path(self) -> Path:
+        self._path = self._path or self.folder.path / schema.record_file(self.record.seq)
+        return self._path
+
+    def position(self, row: int) -> int:
+        return row if self.record.rows is None else self.record.rows[row]
+
+    def tensor(self, row: int, slot_index: int) -> Stored:
+        slot = self.layout.slots[slot_index]
+        value = int(self.digests[row, self.table.columns[slot_index]])
+        return Stored(slot.dtype, slot.shape, value, self.folder, self.path)
+
+    def site(self, row: int, site: str) -> Stored | None:
+        slot_index = self.table.index.get(site)
+        return None if slot_index is None else self.tensor(row, slot_index)
+
+
+_NO_TABLE = Table.of(Layout(model="", slots=()))
+
+
+@dataclass(eq=False)
+class Folder:
+    """One process's part of a dump."""
+
+    path: Path
+    process: Process
+    events: list[Event] = field(default_factory=list)
+    # How to make the values that are in no file, such as those put together from shards.
+    assembled: dict[int, Callable[[], np.ndarray]] = field(default_factory=dict)
+    _weights: dict[str, tuple[Weight, ...]] = field(default_factory=dict)
+    _recent: dict[Path, TensorFile] = field(default_factory=dict)
+
+    @property
+    def capped(self) -> bool:
+        """The byte budget ended this capture early."""
+        return (self.path / (schema.STATUS_STEM + schema.CAPPED)).exists()
+
+    @property
+    def notes(self) -> list[str]:
+        return _lines(self.path / schema.NOTES_FILE)
+
+    @property
+    def classes(self) -> list[str]:
+        return _lines(self.path / schema.CLASSES_FILE)
+
+    def weights(self, weights_id: str | None) -> tuple[Weight, ...]:
+        if weights_id is None:
+            return ()
+        if weights_id not in self._weights:
+            path = self.path / schema.weights_file(weights_id)
+            self._weights[weights_id] = _decode(path, open_file(path).metadata.get("weights", ""), tuple[Weight, ...])
+        return self._weights[weights_id]
+
+    def stored(self, weight: Weight) -> Stored:
+        return Stored(weight.dtype, weight.shape, int(weight.digest, 16), self)
+
+    def value(self, wanted: int, likely_file: Path | None) -> np.ndarray | None:
+        """The bytes with this digest. A process stores each value once, in the first file that had it."""
+        if wanted in self.assembled:
+            return self.assembled[wanted]()
+        name = f"{wanted:016x}"
+        if likely_file is not None and name in (file := self._open(likely_file)).items:
+            place = (file.path, *file.span(name))
+        elif name in self._places:
+            place = self._places[name]
+        else:
+            return None
+        data = read_span(*place)
+        if digest(data.data) != wanted:
+            raise damaged(place[0], f"the stored value {name} no longer matches its digest")
+        return data
+
+    def _open(self, path: Path) -> TensorFile:
+        if path not in self._recent:
+            if len(self._recent) >= 4:
+                del self._recent[next(iter(self._recent))]
+            self._recent[path] = open_file(path)
+        return self._recent[path]
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[Path | str, int, int]]:
+        files = map(open_file, self.path.glob("*.safetensors"))
+        return {name: (file.path, *file.span(name)) for file in files for name in file.items if len(name) == 16}
+
+
+@dataclass(frozen=True, eq=False)
+class Dump:
+    path: Path
+    folders: list[Folder]
+    # Why some of the run is missing from the dump; empty for a whole one.
+    gaps: list[str]
+
+    @property
+    def command(self) -> list[str] | None:
+        """The words that make `paritycheck dump` capture the same command again."""
+        path = self.path / schema.COMMAND_FILE
+        return _decode(path, _read_small(path), list[str]) if path.is_file() else None
+
+
+def process_folders(path: Path) -> list[Path]:
+    """The process folders at or below a path, so that dumps merge by being copied into one folder."""
+    found = []
+    for parent, children, files in os.walk(path):
+        if schema.PROCESS_FILE in files:
+            found.append(Path(parent))
+            children.clear()
+    return sorted(found)
+
+
+def is_dump(path: Path) -> bool:
+    for parent, _, files in os.walk(path):
+        markers = (schema.INCOMPLETE, schema.WHOLE) if parent == str(path) else schema.INCOMPLETE
+        if schema.PROCESS_FILE in files or any(name.startswith("run-") and name.endswith(markers) for name in files):
+            return True
+    return False
+
+
+def _run_failures(path: Path) -> list[Path]:
+    return sorted(path.glob(f"**/run-*{schema.INCOMPLETE}"))
+
+
+def open_dump(path: Path, progress: Progress = no_progress) -> Dump:
+    if not is_dump(path):
+        cause = "holds no dump" if path.exists() else "no such folder"
+        raise InputError(f"{path}: {cause}. Give the folder that `paritycheck dump` wrote.")
+    names = {folder: sorted(filter(_RECORD_NAME.fullmatch, os.listdir(folder))) for folder in process_folders(path)}
+    total, done = sum(map(len, names.values())), 0
+    tables: dict[str, Table] = {}
+    folders, gaps = [], [f"{marker}: {' '.join(_lines(marker)) or _NOT_STARTED}" for marker in _run_failures(path)]
+    for folder_path, files in names.items():
+        folder = Folder(folder_path, _read_process(folder_path / schema.PROCESS_FILE))
+        for name in files:
+            folder.events.append(_read_event(folder, folder_path / name, tables))
+            done += 1
+            progress("reading", done, total)
+        folders.append(folder)
+        gaps += _gaps(folder)
+    return Dump(path, folders, gaps)
+
+
+def _read_process(path: Path) -> Process:
+    text = _read_small(path)
+    version = _decode(path, text, dict).get("format")
+    if isinstance(version, int) and version > schema.FORMAT_VERSION:
+        raise InputError(f"{path}: dump format {version} is newer than this release reads. Upgrade paritycheck.")
+    process = _decode(path, text, Process)
+    if version != schema.FORMAT_VERSION or process.digest != DIGEST:
+        raise damaged(path, f"unknown format {version!r} or digest {process.digest!r}")
+    return process
+
+
+def _read_table(path: Path, layout_id: str) -> Table:
+    text = _read_small(path)
+    if f"{digest(memoryview(text)):016x}" != layout_id:
+        raise damaged(path, "its content no longer matches its name")
+    layout = _decode(path, text, Layout)
+    if any(slot.source is not None and slot.source >= index for index, slot in enumerate(layout.slots)):
+        raise damaged(path, "a slot refers to a later one")
+    return Table.of(layout)
+
+
+def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:
+    file = open_file(path)
+    text = file.metadata.get("record", "")
+    record = _decode(path, text, Record)
+    if path.name != schema.record_file(record.seq) or (record.layout is None) != (record.kind == "update"):
+        raise damaged(path, "its record does not fit its name or its kind")
+    if not {"digests", "sketches"} <= file.items.keys():
+        raise damaged(path, "it has no digests")
+    digests, sketches = file.read("digests"), file.read("sketches")
+    if file.metadata.get("check") != record_check(text, digests, sketches):
+        raise damaged(path, "its record or digests no longer match their checksum")
+    if record.layout is not None and record.layout not in tables:
+        tables[record.layout] = _read_table(folder.path / schema.layout_file(record.layout), record.layout)
+    table = _NO_TABLE if record.layout is None else tables[record.layout]
+    rows = record.batch if record.rows is None else len(record.rows)
+    if (len(digests), len(sketches)) != (rows * table.width * 8, rows * SKETCH_SIZE * 4):
+        raise damaged(path, "its digests do not fit its layout")
+    matrix = digests.view("<u8").reshape(rows, table.width)
+    return Event(folder, record, table, matrix, sketches.view("<f4").reshape(rows, SKETCH_SIZE))
+
+
+def _gaps(folder: Folder) -> list[str]:
+    gaps = []
+    status = folder.path / schema.STATUS_STEM
+    if not (status.with_suffix(schema.WHOLE).exists() or folder.capped):
+        reason = " ".join(_lines(status.with_suffix(schema.INCOMPLETE))) or "no reason could be saved"
+        gaps.append(f"{folder.path}: the capture is incomplete ({reason})")
+    if folder.events and (lost := folder.events[-1].record.seq + 1 - len(folder.events)):
+        gaps.append(f"{folder.path}: {lost} of its records are missing")
+    return gaps

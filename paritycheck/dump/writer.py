@@ -1,0 +1,134 @@
+"""Write one process's folder. Every file appears by rename, so a kill at any moment leaves a dump that opens."""
+
+import contextlib
+import itertools
+import os
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from paritycheck.dump import schema
+from paritycheck.dump.fingerprints import as_bytes, digest, record_check
+from paritycheck.dump.schema import Layout, Process, Record, Weight
+from paritycheck.dump.tensor_file import DTYPE_NAMES
+
+# Values are flat uint8 arrays, by their digest.
+Values = Mapping[int, np.ndarray]
+Pieces = Sequence[bytes | memoryview]
+# Files of values that may wait for the disk.
+_MOST_AHEAD = 4
+_EMPTY = np.empty(0, np.uint8)
+_NO_VALUES: Values = {}
+_CODES = {np.dtype(name): code for code, name in DTYPE_NAMES.items() if code in ("U8", "U64", "F32")}
+
+
+def _content_id(text: bytes) -> str:
+    return f"{digest(memoryview(text)):016x}"
+
+
+def _safetensors(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> Pieces:
+    """The file in pieces. The library's writer would first copy every value, which doubles the cost of keeping it."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, array in arrays.items():
+        header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": (end, end + array.nbytes)}
+        end += array.nbytes
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little") + text, *(as_bytes(array).data for array in arrays.values())]
+
+
+class Writer:
+    def __init__(self, root: Path, process: Process, label: str = "process") -> None:
+        self.path = root / f"{label}-{process.host}-{process.pid}-{os.urandom(4).hex()}"
+        self.seq = 0
+        self.bytes_written = 0
+        # The digests whose values are in this folder.
+        self.stored: set[int] = set()
+        self._written: set[str] = set()
+        self._thread = ThreadPoolExecutor(1, "paritycheck")
+        self._ahead: deque[Future[None]] = deque()
+        self._numbers = itertools.count()
+        self.path.mkdir(parents=True)
+        self._status = self.path / (schema.STATUS_STEM + schema.WHOLE)
+        self._status.touch()
+        self.describe(process)
+
+    def describe(self, process: Process) -> None:
+        self._write(schema.PROCESS_FILE, [msgspec.json.format(msgspec.json.encode(process))])
+
+    def add_line(self, name: str, text: str) -> None:
+        """Append to the folder's notes or classes."""
+        with open(self.path / name, "a", encoding="utf-8", errors="replace") as file:
+            file.write(" ".join(text.split()) + "\n")
+
+    def end(self, suffix: str, reason: str) -> None:
+        """Mark the capture capped or incomplete. The rename works on a full disk, where the reason may be lost."""
+        self._status = self._status.rename(self._status.with_suffix(suffix))
+        with contextlib.suppress(OSError):
+            self.add_line(self._status.name, reason)
+
+    def layout(self, layout: Layout) -> str:
+        text = msgspec.json.encode(layout)
+        layout_id = _content_id(text)
+        if layout_id not in self._written:
+            self._write(schema.layout_file(layout_id), [text])
+            self._written.add(layout_id)
+        return layout_id
+
+    def weights(self, weights: tuple[Weight, ...], values: Values) -> str:
+        text = msgspec.json.encode(weights)
+        weights_id = _content_id(text)
+        if weights_id not in self._written:
+            self._write(schema.weights_file(weights_id), self._with_new({}, values, {"weights": text.decode()}))
+            self._written.add(weights_id)
+        return weights_id
+
+    def record(
+        self, record: Record, digests: np.ndarray = _EMPTY, sketches: np.ndarray = _EMPTY, values: Values = _NO_VALUES
+    ) -> None:
+        """Write the record numbered `self.seq`: uint64 digests of [rows, columns], float32 sketches of [rows, 256]."""
+        text = msgspec.json.encode(record).decode()
+        metadata = {"record": text, "check": record_check(text, as_bytes(digests), as_bytes(sketches))}
+        arrays = {"digests": digests, "sketches": sketches}
+        self._write(schema.record_file(record.seq), self._with_new(arrays, values, metadata))
+        self.seq += 1
+
+    def write_ahead(self, values: Values) -> None:
+        """Write values before their record, on a thread, so that the disk works while the model does."""
+        self._catch_up(leaving=_MOST_AHEAD - 1)
+        pieces = self._with_new({}, values, {})
+        self._ahead.append(self._thread.submit(_put, self.path / schema.values_file(next(self._numbers)), pieces))
+        self.bytes_written += sum(map(len, pieces))
+
+    def _catch_up(self, leaving: int = 0) -> None:
+        """Wait for the thread, and raise what it met."""
+        while len(self._ahead) > leaving:
+            self._ahead.popleft().result()
+
+    def _with_new(self, arrays: dict[str, np.ndarray], values: Values, metadata: dict[str, str]) -> Pieces:
+        new = {f"{key:016x}": data for key, data in values.items() if key not in self.stored}
+        self.stored.update(values)
+        return _safetensors(arrays | new, metadata)
+
+    def _write(self, name: str, pieces: Pieces) -> None:
+        # No record appears before its values have.
+        self._catch_up()
+        _put(self.path / name, pieces)
+        self.bytes_written += sum(map(len, pieces))
+
+
+def _put(path: Path, pieces: Pieces) -> None:
+    partial = f"{path}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.writelines(pieces)
+        os.rename(partial, path)
+    except OSError:
+        # On a full disk, give the space back to the run that is being captured.
+        Path(partial).unlink(missing_ok=True)
+        raise

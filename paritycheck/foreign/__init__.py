@@ -1,0 +1,3 @@
+"""Other people's tensor files."""
+
+__all__: list[str] = []

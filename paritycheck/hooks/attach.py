@@ -1,0 +1,97 @@
+"""Capture from inside a program."""
+
+import gc
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import psutil
+
+from paritycheck.errors import InputError
+from paritycheck.hooks.boot.launch import prepare
+from paritycheck.hooks.boot.settings import DEFAULT_BUDGET, Capture
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _folder(out: Path | None, shared: bool) -> Path:
+    """The ranks of one job share a folder. One that a finished process wrote is an old dump."""
+    if out is None:
+        return prepare(None)
+    for folder in out.glob("process-*-*-*"):
+        host, pid, _ = folder.name.removeprefix("process-").rsplit("-", 2)
+        if not shared or (host == socket.gethostname() and pid.isdecimal() and not psutil.pid_exists(int(pid))):
+            raise InputError(f"{out}: holds an earlier run, and a dump is never written over. Give a new folder.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / f"run-{os.urandom(4).hex()}.ok").touch()
+    except OSError as error:
+        raise InputError(f"{out}: cannot make a dump here ({error.strerror}). Give another folder.") from None
+    return out.absolute()
+
+
+def attach(
+    model: "torch.nn.Module",
+    out: str | os.PathLike[str] | None = None,
+    *,
+    side: Literal["train", "rollout"] | None = None,
+    values: Literal["boundary", "all"] = "boundary",
+    taps: Sequence[str] = (),
+    sites: Sequence[str] = (),
+    rows: float = 1.0,
+    budget: int = DEFAULT_BUDGET,
+    ops: Sequence[str] = (),
+) -> Path:
+    """Record every later call of `model`, bare or under PEFT, DDP or torch.compile. Returns the dump's folder.
+
+    The options are those of `paritycheck dump`. A process has one capture: if it has begun, by an earlier `attach` or
+    under `paritycheck dump`, the model joins it, and only `side` and `taps` apply.
+    """
+    from dataclasses import replace
+
+    import torch
+
+    from paritycheck.hooks import install
+    from paritycheck.hooks.capture import process, state
+    from paritycheck.hooks.frameworks import taps as taps_module
+    from paritycheck.hooks.model import instances
+    from paritycheck.hooks.recorder import compiled, discovery
+
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"attach needs a torch.nn.Module, not a {type(model).__name__}. Give it the DiT itself.")
+    lists = [(given,) if isinstance(given, str) else tuple(given) for given in (taps, sites, ops)]
+    asked = Capture("", side, values, taps=lists[0], sites=lists[1], rows=rows, budget=budget, ops=lists[2])
+    capture = state.capture()
+    if capture is None:
+        # The side is this model's own: another may be attached as the other side.
+        folder = _folder(None if out is None else Path(out), shared=process.place_in_job()[1] > 1)
+        capture = replace(asked, out=str(folder), side=None)
+        install.start(capture, discover=False)
+    else:
+        taps_module.install(asked.taps)
+    instance = discovery.watch(compiled.unwrap(model))
+    instance.side = side or instance.side
+    compiled.cover(model)
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), torch.optim.Optimizer):
+            instances.find_held(candidate)
+    return Path(capture.out)
+
+
+def tap(name: str, tensor: "torch.Tensor") -> "torch.Tensor":
+    """Record a tensor as the site `tap.<name>` inside a DiT's call, or `step.<name>` outside one, and return it.
+
+    Its first dimension is its rows. Without a capture it does nothing.
+    """
+    import torch
+
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"tap {name!r} needs a tensor, not a {type(tensor).__name__}.")
+    if not torch.compiler.is_compiling():
+        from paritycheck.hooks.recorder.forward import record_tap
+
+        record_tap(str(name), tensor)
+    return tensor

@@ -1,0 +1,33 @@
+"""Make a dump's folder, and the environment that turns capture on in a child process."""
+
+import os
+import time
+from pathlib import Path
+
+from paritycheck.dump.schema import WHOLE
+from paritycheck.errors import InputError
+from paritycheck.hooks.boot.settings import Capture, encode
+from paritycheck.hooks.boot.startup import VARIABLE
+
+SITE = Path(__file__).resolve().parent / "site"
+
+
+def prepare(out: Path | None) -> Path:
+    """Make a new dump's folder, under dumps/ by default, and return its absolute path."""
+    nonce = os.urandom(4).hex()
+    path = (out or Path("dumps", f"{time.strftime('%Y%m%d-%H%M%S')}-{nonce[:4]}")).absolute()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            raise InputError(f"{path}: the folder is not empty, and a dump is never written over. Give a new --out.")
+        # A process that cannot make its own folder renames this file, which needs no free space.
+        (path / f"run-{nonce}{WHOLE}").touch()
+    except OSError as error:
+        raise InputError(f"{path}: cannot make a dump here ({error.strerror}). Give another --out.") from None
+    return path
+
+
+def environment(capture: Capture) -> dict[str, str]:
+    """The variables to add to a child's environment."""
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", str(SITE))]
+    return {VARIABLE: encode(capture), "PYTHONPATH": os.pathsep.join([str(SITE), *others])}

@@ -1,0 +1,55 @@
+"""What to capture. It reaches every process as JSON in one environment variable."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from paritycheck.errors import InputError
+
+DEFAULT_BUDGET = 8 << 30
+
+
+@dataclass(frozen=True)
+class Capture:
+    # The dump's folder, as an absolute path.
+    out: str
+    side: Literal["train", "rollout"] | None = None
+    values: Literal["boundary", "all"] = "boundary"
+    # Step functions, as MODULE:FUNCTION.
+    taps: tuple[str, ...] = ()
+    # The classes to capture, in place of the DiTs that would be discovered.
+    models: tuple[str, ...] = ()
+    # Globs of the module paths to record; empty for all.
+    sites: tuple[str, ...] = ()
+    # The share of rows to keep.
+    rows: float = 1.0
+    # Bytes, for all the processes of one host together.
+    budget: int = DEFAULT_BUDGET
+    # Globs of the module paths whose operators are recorded.
+    ops: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.side not in (None, "train", "rollout"):
+            raise InputError(f"side {self.side!r} is unknown. Give train or rollout.")
+        if self.values not in ("boundary", "all"):
+            raise InputError(f"values {self.values!r} is unknown. Give boundary or all.")
+        if not 0 < self.rows <= 1:
+            raise InputError(f"rows {self.rows} is not a share. Give a number above 0 and at most 1, such as 0.25.")
+        if self.budget <= 0:
+            raise InputError(f"a budget of {self.budget} bytes leaves no room. Give a size such as 2GB.")
+        for tap in self.taps:
+            module, _, function = tap.partition(":")
+            if not all(name.isidentifier() for name in (*module.split("."), *function.split("."))):
+                raise InputError(f"tap {tap!r} names no function. Give MODULE:FUNCTION, such as sde:sde_step.")
+
+
+def encode(capture: Capture) -> str:
+    # Start-up looks for a tapped module's name in this text, so the name must not be escaped.
+    return json.dumps(asdict(capture), ensure_ascii=False, separators=(",", ":"))
+
+
+def decode(text: str) -> Capture:
+    fields = json.loads(text)
+    for name in ("taps", "models", "sites", "ops"):
+        fields[name] = tuple(fields.get(name, ()))
+    return Capture(**fields)

@@ -1,0 +1,1 @@
+"""The one object that owns a process's capture."""

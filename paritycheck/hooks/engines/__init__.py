@@ -1,0 +1,1 @@
+"""The rollout engines, each behind the Engine protocol."""

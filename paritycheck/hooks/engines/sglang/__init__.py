@@ -1,0 +1,1 @@
+"""sglang's diffusion engine."""

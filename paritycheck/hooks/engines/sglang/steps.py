@@ -1,0 +1,223 @@
+"""Hooks on the sglang engine: its step, its guidance scale, and cond that it prepares outside the DiT's call."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from paritycheck.dump.schema import Scalar
+from paritycheck.hooks.boot.startup import when_imported
+from paritycheck.hooks.capture.state import current, guarded
+from paritycheck.hooks.engines.sglang import context
+from paritycheck.hooks.engines.sglang.context import RUNTIME, engine
+from paritycheck.hooks.model.instances import instances
+from paritycheck.hooks.model.signature import Signature
+from paritycheck.hooks.tensors.memory import unobserved
+from paritycheck.hooks.tensors.nested import qualified
+from paritycheck.hooks.tensors.sheet import Sheet
+from paritycheck.hooks.tensors.steps import add_tensors, open_step, write_step
+
+_STEP_ARGUMENTS = {"batch", "model_output", "sample", "current_sigma", "next_sigma"}
+_DEBUG, _LOG_PROBS = "append_local_rollout_debug_tensors", "append_local_rollout_log_probs"
+
+
+@dataclass
+class _Step:
+    sheet: Sheet
+    function: str
+    settings: dict[str, Scalar]
+    fields: dict[str, Any]
+    results: dict[str, Any] = field(default_factory=dict)
+
+
+# One entry for each scheduler step that is running: the steps that wait for the latent that it returns.
+_waiting: list[list[_Step]] = []
+
+
+@guarded
+def _open_step(owner: Any, arguments: dict[str, Any]) -> _Step | None:
+    state = current()
+    if state is None or not state.has_room():
+        return None
+    batch, sample, output = arguments["batch"], arguments["sample"], arguments["model_output"]
+    if not (hasattr(owner, "debug_mode") or hasattr(batch, "rollout_debug_mode")):
+        context.moved("the step's debug mode")
+        return None
+    index = arguments.get("step_index", getattr(batch, "_rollout_loop_step_index", None))
+    request = context.request_of(batch, index)
+
+    # The controller has the settings; in 0.5.21 the request has them.
+    def setting(name: str) -> Any:
+        return getattr(owner, name) if "step_index" in arguments else getattr(batch, f"rollout_{name}", None)
+
+    window = setting("sde_step_indices")
+    scale = engine.guidance[1] if engine.guidance and engine.guidance[0] == request else batch.guidance_scale
+    settings: dict[str, Scalar] = {
+        "guidance_scale": float(scale) if batch.do_classifier_free_guidance else 1.0,
+        "noise_level": float(setting("noise_level")),
+        "sde_type": "ode" if window is not None and index is not None and index not in window else setting("sde_type"),
+        "log_prob_no_const": bool(setting("log_prob_no_const")),
+    }
+    state.settle(sample.device, context.row_fraction(state, context.parallel()))
+    sheet = open_step(state, len(sample), sample, state.process.row_fraction)
+    schedule = {"sigma": arguments["current_sigma"], "sigma_next": arguments["next_sigma"], "sigmas": owner.sigmas}
+    add_tensors(sheet, {"sample": sample, "model_output": output, **schedule})
+    fields = {"side": state.capture.side or "rollout", "request": request, "step": index, "drew": True}
+    fields |= {"warm_up": bool(batch.is_warmup), "grad": output.requires_grad}
+    return _Step(sheet, f"{qualified(type(owner))}.flow_sde_sampling", settings, fields)
+
+
+@contextlib.contextmanager
+def _listening(owner: Any, batch: Any, results: dict[str, Any]) -> Iterator[None]:
+    """The engine hands out its mean only in debug mode: turn that on, and keep from it what it did not ask for."""
+    holder, switch = (owner, "debug_mode") if hasattr(owner, "debug_mode") else (batch, "rollout_debug_mode")
+    debugging, append_debug, append_log_probs = (
+        getattr(holder, switch),
+        getattr(owner, _DEBUG),
+        getattr(owner, _LOG_PROBS),
+    )
+
+    def debug(*args: Any, **kwargs: Any) -> None:
+        results.update(mean=kwargs.get("prev_sample_mean"), std=kwargs.get("noise_std_dev"))
+        if debugging:
+            append_debug(*args, **kwargs)
+
+    def log_probs(*args: Any, **kwargs: Any) -> None:
+        results["sum_and_count"] = (*args, *kwargs.values())[-2:]
+        append_log_probs(*args, **kwargs)
+
+    setattr(holder, switch, True)
+    vars(owner).update({_DEBUG: debug, _LOG_PROBS: log_probs})
+    try:
+        yield
+    finally:
+        setattr(holder, switch, debugging)
+        del vars(owner)[_DEBUG], vars(owner)[_LOG_PROBS]
+
+
+@guarded
+def _add_results(step: _Step, drawn: Any) -> None:
+    if step.results.get("mean") is None or "sum_and_count" not in step.results:
+        context.moved("the step's mean and log-prob")
+        return
+    total, count = step.results["sum_and_count"]
+    with unobserved():
+        log_prob = total / count
+    found = {"mean": step.results["mean"], "std": step.results["std"], "log_prob": log_prob, "drawn": drawn}
+    add_tensors(step.sheet, found)
+
+
+@guarded
+def _write(step: _Step, result: Any) -> None:
+    stored = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
+    add_tensors(step.sheet, {"prev_sample": stored})
+    write_step(step.sheet, step.function, step.settings, context.parallel(), **step.fields)
+
+
+@guarded
+def _hook_sampling(module: ModuleType) -> None:
+    for cls in list(vars(module).values()):
+        if isinstance(cls, type) and cls.__module__ == module.__name__ and "flow_sde_sampling" in vars(cls):
+            signature = Signature.of(vars(cls)["flow_sde_sampling"], skip=1)
+            if signature.order.keys() >= _STEP_ARGUMENTS and hasattr(cls, _DEBUG) and hasattr(cls, _LOG_PROBS):
+                cls.flow_sde_sampling = _sampling(vars(cls)["flow_sde_sampling"], signature)  # type: ignore[attr-defined]
+                engine.steps_hooked = True
+
+
+def _sampling(original: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def flow_sde_sampling(self: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(args, kwargs)
+        step = _open_step(self, arguments)
+        if step is None:
+            return original(self, *args, **kwargs)
+        with _listening(self, arguments["batch"], step.results):
+            drawn = original(self, *args, **kwargs)
+        _add_results(step, drawn)
+        if _waiting:
+            _waiting[-1].append(step)
+        else:
+            _write(step, None)
+        return drawn
+
+    return flow_sde_sampling
+
+
+@guarded
+def _hook_scheduler(module: ModuleType) -> None:
+    original = module.FlowMatchEulerDiscreteScheduler.step
+
+    @functools.wraps(original)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        _waiting.append([])
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            steps = _waiting.pop()
+        for waiting in steps:
+            _write(waiting, result)
+        return result
+
+    module.FlowMatchEulerDiscreteScheduler.step = step
+
+
+@guarded
+def _remember_guidance(arguments: dict[str, Any]) -> None:
+    batch, index = arguments["batch"], arguments["timestep_index"]
+    config = arguments["server_args"].pipeline_config
+    scale = config.get_classifier_free_guidance_scale(batch, arguments["current_guidance_scale"])
+    if scale is not None:
+        engine.guidance = (context.request_of(batch, index), scale)
+
+
+@guarded
+def _hook_stage(module: ModuleType) -> None:
+    original = getattr(getattr(module, "DenoisingStage", None), "_predict_noise_with_cfg", None)
+    needed = {"batch", "timestep_index", "server_args", "current_guidance_scale"}
+    if original is None or not needed <= inspect.signature(original).parameters.keys():
+        context.moved("DenoisingStage._predict_noise_with_cfg")
+        return
+    signature = Signature.of(original)
+
+    @functools.wraps(original)
+    def predict(*args: Any, **kwargs: Any) -> Any:
+        _remember_guidance(signature.bind(args, kwargs))
+        engine.in_branches = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            engine.in_branches = False
+
+    module.DenoisingStage._predict_noise_with_cfg = predict
+
+
+def hook_prepared_cond(cls: Any) -> None:
+    """LTX-2 projects its text once for all steps, and its calls carry only a key to the result."""
+    original = getattr(cls, "prepare_prompt_kv", None)
+    if original is None or hasattr(original, "_paritycheck"):
+        return
+    signature = Signature.of(original, skip=1)
+
+    @guarded
+    def remember(model: Any, key: object, cond: dict[str, Any]) -> None:
+        if model in instances:
+            instances[model].prepared[key] = {name: tensor.detach().clone() for name, tensor in cond.items()}
+
+    @functools.wraps(original)
+    def prepare_prompt_kv(self: Any, *args: Any, **kwargs: Any) -> Any:
+        key = original(self, *args, **kwargs)
+        remember(self, key, signature.bind(args, kwargs))
+        return key
+
+    prepare_prompt_kv._paritycheck = True  # type: ignore[attr-defined]
+    cls.prepare_prompt_kv = prepare_prompt_kv
+
+
+def install() -> None:
+    when_imported(f"{RUNTIME}.post_training.flow_rollout_controller", _hook_sampling)
+    when_imported(f"{RUNTIME}.post_training.scheduler_rl_mixin", _hook_sampling)
+    when_imported(f"{RUNTIME}.models.schedulers.scheduling_flow_match_euler_discrete", _hook_scheduler)
+    when_imported(f"{RUNTIME}.pipelines_core.stages.denoising", _hook_stage)

@@ -1,0 +1,1 @@
+"""Trainers' step functions."""

@@ -1,0 +1,1 @@
+"""A DiT's modules, names, weights and adapters."""

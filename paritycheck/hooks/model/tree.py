@@ -1,0 +1,175 @@
+"""A DiT's modules under their site names, with wrappers looked through."""
+
+import weakref
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from operator import methodcaller
+from typing import Any
+
+from torch import nn
+
+from paritycheck.dump.schema import Lora, Module, Scalar
+from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.engines.sglang.names import Names, diffusers_names
+from paritycheck.hooks.model.attributes import Attributes, settings_of
+from paritycheck.hooks.model.lora import Kind, kind_of
+from paritycheck.hooks.model.signature import Signature, signature_of
+from paritycheck.hooks.tensors.nested import ancestry, qualified
+
+# The attributes under which wrappers hold the module that they stand in for.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    # The module whose calls are watched, and the one below any wrapper, which has the weights and settings.
+    module: Any
+    base: Any
+    # The engine's own name for it.
+    native: str
+    signature: Signature
+    cls: str
+    lora_kind: Kind | None = None
+    lora_layer: Any = None
+    # The attribute that a call goes through; None where no call can be seen.
+    entry: str | None = "forward"
+    compiled: bool = False
+    # sglang's linears return their bias beside their output.
+    returns_bias: bool = False
+    children: list["Node"] = field(default_factory=list)
+    # Its site name, or several for a fused projection.
+    paths: tuple[str, ...] = ()
+    path: str = ""
+    fused: bool = False
+    # The site of its first argument, where a call with that one alone needs nothing more.
+    first_argument: str | None = None
+    recorded: bool = True
+    traces_ops: bool = False
+    # For a unit that FSDP gathers inside a LoRA wrapper: that wrapper.
+    owner: "Node | None" = None
+    settings: dict[str, Scalar] = field(default_factory=dict)
+    lora: Lora | None = None
+
+    def widths(self, total: int) -> list[int]:
+        """How a fused projection's outputs are divided among its parts."""
+        sizes = list(getattr(self.base, "output_partition_sizes", ()))
+        if len(sizes) != len(self.paths):
+            sizes = [1] * len(self.paths)
+        return [total * size // sum(sizes) for size in sizes]
+
+
+def _compiled_entry(module: Any) -> str | None:
+    own = vars(module)
+    if own.get("_compiled_call_impl") is not None:
+        return "_compiled_call_impl"
+    forward = own.get("forward") or type(module).forward
+    compiled = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
+    return "forward" if compiled else None
+
+
+def _wrapped(module: Any) -> Any:
+    return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+
+
+class Tree:
+    """It holds the DiT itself weakly, so that capture keeps no model alive."""
+
+    def __init__(self, model: Any, capture: Capture) -> None:
+        self.nodes: list[Node] = []
+        self._seen: set[int] = {id(model)}
+        self._children: list[dict[str, Any]] = []
+        self._known_children: list[tuple[Any, ...]] = []
+        proxy = weakref.proxy(model)
+        self.root = Node(proxy, proxy, "", signature_of(type(model)), qualified(type(model)), entry=None)
+        self.nodes.append(self.root)
+        self._add_children(self.root, model, visible=True)
+        self.names = Names()
+        if loaded := vars(model).get("reverse_param_names_mapping"):
+            self.names = diffusers_names((node.native for node in self.nodes), loaded, model.param_names_mapping)
+        for node in self.nodes:
+            node.paths = self.names.fused.get(node.native) or (self.names.modules.get(node.native, node.native),)
+            node.settings = settings_of(node.base)
+            node.traces_ops = _matches(node, capture.ops)
+            node.recorded = not capture.sites or node.traces_ops or _matches(node, capture.sites)
+            node.path, node.fused = node.paths[0], len(node.paths) > 1
+            if node.recorded and not node.fused and node.signature.positional:
+                node.first_argument = f"{node.path}({node.signature.positional[0]})"
+        self.watched = [node for node in self.nodes if node.entry]
+        self.adapted = [node for node in self.nodes if node.lora_kind]
+        self.watched += [
+            Node(unit, unit, node.native, node.signature, node.cls, owner=node)
+            for node in self.adapted
+            for unit in node.lora_layer.modules()
+            if node.entry and unit is not node.module and "FSDPModule" in ancestry(type(unit))
+        ]
+        self.tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+        self._version = object()
+        self._described: dict[object, tuple[Module, ...]] = {}
+        self._owners = [(node, node.base) for node in self.nodes[1:]]
+        self._owners += [(node, node.module) for node in self.nodes[1:] if node.module is not node.base]
+        self._attributes = Attributes([vars(module) for _, module in self._owners])
+
+    def _remember(self, module: Any) -> None:
+        self._children.append(module._modules)
+        self._known_children.append(tuple(module._modules.values()))
+
+    def _add_children(self, parent: Node, module: Any, visible: bool) -> None:
+        self._remember(module)
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in self._seen:
+                self._seen.add(id(child))
+                parent.children.append(self._add(child, f"{parent.native}.{name}".removeprefix("."), visible))
+
+    def _add(self, module: Any, native: str, visible: bool) -> Node:
+        # Calls are watched as deep within the wrappers as they can be seen: a compiled one hides what is below it.
+        while not _compiled_entry(module) and (inner := _wrapped(module)) is not None:
+            self._remember(module)
+            module = inner
+        base = module
+        while (inner := _wrapped(base)) is not None:
+            base = inner
+        node = Node(module, base, native, signature_of(type(base)), "")
+        if kind := kind_of(base):
+            node.lora_kind, node.lora_layer = kind, base
+            for part in base.modules():
+                self._remember(part)
+            while kind_of(node.base):
+                node.base = node.base.base_layer
+        node.cls = qualified(type(node.base))
+        node.returns_bias = bool(ancestry(type(node.base)) & {"LinearBase", "WeightOnlyFP8Linear"})
+        compiled = _compiled_entry(module)
+        node.compiled = compiled is not None
+        node.entry = (compiled or "forward") if visible and not isinstance(base, _CONTAINERS) else None
+        self.nodes.append(node)
+        if not kind:
+            self._add_children(node, base, visible and not compiled)
+        return node
+
+    def refresh(self) -> bool:
+        """Take in changed settings. False if modules have been replaced or compiled, so that a new tree is needed."""
+        if [*map(tuple, map(methodcaller("values"), self._children))] != self._known_children:
+            return False
+        # The DiT's own attributes are read every time: to watch its dictionary would be to keep it alive.
+        for node in (self.root, *(self._owners[place][0] for place in self._attributes.changed())):
+            if node.entry and node.compiled != bool(_compiled_entry(node.module)):
+                return False
+            if (settings := settings_of(node.base)) != node.settings:
+                node.settings, self._version, self._described = settings, object(), {}
+        return True
+
+    def describe(self) -> tuple[tuple[Module, ...], object]:
+        """The modules as the call found them, and a key that is equal only where they are."""
+        key = (self._version, tuple(node.lora for node in self.adapted))
+        if key not in self._described:
+            self._described[key] = tuple(
+                Module(path=path, cls=node.cls, settings=node.settings, lora=node.lora)
+                for node in self.nodes
+                if not isinstance(node.base, _CONTAINERS)
+                for path in node.paths
+            )
+        return self._described[key], key
+
+
+def _matches(node: Node, globs: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(path, glob) for path in node.paths for glob in globs)

@@ -1,0 +1,1 @@
+"""Discovery, and the wrappers that record calls and updates."""

@@ -1,0 +1,199 @@
+"""What is recorded of one forward of a DiT."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paritycheck.hooks.capture import process
+from paritycheck.hooks.capture.state import State, fail, guarded, note
+from paritycheck.hooks.engines.sglang import context
+from paritycheck.hooks.model import lora
+from paritycheck.hooks.model.instances import Instance
+from paritycheck.hooks.model.tree import Node, Tree
+from paritycheck.hooks.model.weights import Reading, versions
+from paritycheck.hooks.tensors.memory import unobserved
+from paritycheck.hooks.tensors.nested import dtype_name, named_scalars, named_tensors, plain
+from paritycheck.hooks.tensors.sheet import Sheet
+
+# What a module's exit needs from its entry: the suffix of a repeated call, and a fused projection's arguments.
+Entered = tuple[str, dict[str, Any]]
+_FIRST_TIME: Entered = ("", {})
+
+
+def boundary_inputs(arguments: dict[str, Any]) -> list[tuple[str, Tensor]]:
+    """The call's tensors, the latent first. Empty if there is no latent."""
+    inputs = [pair for name, value in arguments.items() for pair in named_tensors(f"input.{name}", value)]
+    floating = [index for index, (_, tensor) in enumerate(inputs) if tensor.is_floating_point() and tensor.dim()]
+    named = [index for index in floating if inputs[index][0].partition("[")[0] == "input.hidden_states"]
+    if not floating:
+        return []
+    return [inputs.pop((named or floating)[0]), *inputs]
+
+
+def autocast_dtype(device: torch.device) -> str | None:
+    return dtype_name(torch.get_autocast_dtype(device.type)) if torch.is_autocast_enabled(device.type) else None
+
+
+def _rng_state(device: torch.device) -> list[bytes]:
+    with unobserved():
+        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+        return [state.numpy().tobytes() for state in states]
+
+
+def _adapters(tree: Tree) -> tuple[str, ...] | None:
+    if not tree.adapted:
+        return None
+    names = {name for node in tree.adapted if node.lora_kind for name in lora.adapters(node.lora_kind, node.lora_layer)}
+    return tuple(sorted(names))
+
+
+class Call:
+    def __init__(
+        self,
+        state: State,
+        instance: Instance,
+        tree: Tree,
+        arguments: dict[str, Any],
+        inputs: list[tuple[str, Tensor]],
+        compiled: bool,
+    ) -> None:
+        self.state, self.instance, self.tree = state, instance, tree
+        latent = plain(inputs[0][1])
+        assert latent is not None
+        self._device = latent.device
+        self._parallel = context.parallel()
+        state.settle(self._device, context.row_fraction(state, self._parallel))
+        self.sheet = Sheet(state, len(latent), latent, state.process.row_fraction)
+        self._arguments = named_scalars(arguments)
+        self._flags = process.flags(self._device)
+        side = context.side_of(tree.root.module)
+        self._fields: dict[str, Any] = context.circumstances(is_engine=side is not None) | {
+            "side": instance.side or state.capture.side or side,
+            "instance": instance.number,
+            "held": bool(instance.optimizers),
+            "adapters": _adapters(tree),
+            "autocast": autocast_dtype(self._device),
+            "compiled": compiled,
+        }
+        self._keep = state.capture.values == "all"
+        self._counts: dict[Node, int] = {}
+        self._taps: dict[str, int] = {}
+        # Modules that have returned, and whose forward hooks are still to run.
+        self.hooked: dict[Node, Entered] = {}
+        self.tracing_ops = False
+        # On a GPU a write through `.data` leaves no trace, so weights are also read again wherever one is likely.
+        self._weights_key = (
+            (state, tree, state.optimizer_steps, torch.is_grad_enabled(), compiled, versions(tree)),
+            (self._fields.get("request"), self._fields["adapters"], [node.lora_layer.merged for node in tree.adapted]),
+        )
+        known = instance.weights is not None and instance.weights[1] == self._weights_key
+        self._weights_id = instance.weights[0] if known and instance.weights else None
+        self.reading = Reading(state, tree) if self.sheet.rows and not known else None
+        for site, tensor in inputs:
+            self.sheet.add(site, "input", "", tensor, keep=True)
+        if self.reading and not compiled:
+            self.reading.enter(tree.root)
+        self._rng = _rng_state(self._device)
+
+    # These two run for every module, so they catch their own faults, which spares them the frame of `guarded`.
+
+    def enter(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
+        """Record a module's arguments."""
+        try:
+            if self.reading:
+                self.reading.enter(node)
+            if node.owner is not None or self.state.stopped:
+                return None
+            count = self._counts[node] = self._counts.get(node, 0) + 1
+            if node.lora_kind:
+                # diffusers scales adapters for the length of a forward, so this is the time to look.
+                node.lora = lora.state(node.lora_kind, node.lora_layer)
+            if count == 1 and node.first_argument and not kwargs and len(args) == 1 and type(args[0]) is Tensor:
+                self.sheet.add_argument(node.first_argument, node.path, args[0], self._keep)
+                return _FIRST_TIME
+            suffix = f"#{count}" if count > 1 else ""
+            arguments = node.signature.bind(args, kwargs)
+            if node.recorded:
+                self._add_arguments(node.path, suffix, arguments)
+            return suffix, arguments if node.fused else {}
+        except Exception as error:
+            fail(error)
+            return None
+
+    def leave(self, node: Node, entered: Entered, result: Any) -> None:
+        """Record a module's outputs."""
+        try:
+            if not node.recorded:
+                return
+            if node.returns_bias and isinstance(result, tuple):
+                result = result[0]
+            if node.fused:
+                self._add_parts(node, *entered, result)
+            elif type(result) is Tensor:
+                self.sheet.add(node.path + entered[0], "output", node.path, result, self._keep)
+            else:
+                for site, tensor in named_tensors(node.path + entered[0], result):
+                    self.sheet.add(site, "output", node.path, tensor, self._keep)
+        except Exception as error:
+            fail(error)
+
+    def _add_arguments(self, path: str, suffix: str, arguments: dict[str, Any]) -> None:
+        for name, value in arguments.items():
+            for site, tensor in ((name, value),) if type(value) is Tensor else named_tensors(name, value):
+                self.sheet.add_argument(f"{path}{suffix}({site})", path, tensor, self._keep)
+
+    def _add_parts(self, node: Node, suffix: str, arguments: dict[str, Any], result: Tensor) -> None:
+        with unobserved():
+            parts = result.detach().split(node.widths(result.shape[-1]), dim=-1)
+        for path, part in zip(node.paths, parts, strict=True):
+            if path != node.path:
+                self._add_arguments(path, suffix, arguments)
+            self.sheet.add(path + suffix, "output", path, part, self._keep)
+
+    @guarded
+    def returned(self, node: Node) -> None:
+        """The module's forward is over, and FSDP2 has not yet freed what it gathered."""
+        if self.reading:
+            self.reading.leave(node)
+
+    def tap(self, name: str, tensor: Tensor) -> None:
+        count = self._taps[name] = self._taps.get(name, 0) + 1
+        self.sheet.add(f"tap.{name}" + (f"#{count}" if count > 1 else ""), "output", f"tap.{name}", tensor, keep=True)
+
+    @guarded
+    def end_of_forward(self) -> None:
+        if self.reading:
+            self.reading.finish()
+        for node in self.tree.adapted:
+            if node.lora_kind and node not in self._counts:
+                node.lora = lora.state(node.lora_kind, node.lora_layer)
+        self._fields["used_rng"] = _rng_state(self._device) != self._rng
+
+    @guarded
+    def write(self, result: Any) -> None:
+        if self.state.stopped:
+            return
+        outputs = [tensor for _, tensor in named_tensors("output", result)]
+        for index, tensor in enumerate(outputs):
+            self.sheet.add(f"output[{index}]" if index else "output", "output", "", tensor, keep=True)
+        if self.reading:
+            self._weights_id = self.reading.write()
+            self.instance.weights = (self._weights_id, self._weights_key)
+        if self._fields["compiled"]:
+            note("The DiT ran under torch.compile: its inputs and output were recorded, and no module inside it.")
+        elif any(node.compiled and node.children for node in self._counts):
+            note("Some modules ran under torch.compile: their inputs and outputs were recorded, and nothing inside.")
+        modules, modules_key = self.tree.describe()
+        self.sheet.write(
+            self.tree.root.cls,
+            self._arguments,
+            self._flags,
+            self._parallel,
+            modules,
+            modules_key,
+            kind="call",
+            weights=self._weights_id,
+            grad=any(tensor.requires_grad for tensor in outputs),
+            **self._fields,
+        )

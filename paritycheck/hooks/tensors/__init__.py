@@ -1,0 +1,1 @@
+"""Digests and values, on the host and on a device."""

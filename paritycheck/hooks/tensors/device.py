@@ -1,0 +1,139 @@
+"""Digests of tensors on a GPU. Work is queued behind the model's, and the host waits once, when it collects."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paritycheck.dump.fingerprints import CHUNK, digest, join_chunks
+from paritycheck.hooks.capture.state import note
+from paritycheck.hooks.tensors.memory import unobserved
+
+# XXH3 takes other paths for data up to this length, and such data is smaller than a kernel is worth.
+_SHORT = 240
+_SLAB_WORDS = 1 << 17
+
+
+def hashes_on_device(tensor: Tensor) -> bool:
+    return tensor.is_cuda and _kernel_works(tensor.device)
+
+
+@functools.cache
+def _kernel_works(device: torch.device) -> bool:
+    """Check the kernel against the host's digest before a verdict rests on it."""
+    samples = [np.random.default_rng(size).integers(0, 256, size, np.uint8) for size in (2 * CHUNK + 4096, 1001)]
+    try:
+        queue = Queue(device)
+        found = [queue.digests(torch.from_numpy(sample).to(device), 1) for sample in samples]
+        queue.collect()
+        if [digests() for digests in found] == [[digest(sample.data)] for sample in samples]:
+            return True
+        cause = "the kernel gave another digest"
+    except Exception as error:
+        cause = repr(error)[:200]
+    note(f"Digests were computed on the host, which is slow: Triton did not work on {device} ({cause}).")
+    return False
+
+
+def _flat_bytes(tensor: Tensor) -> Tensor:
+    # A dimension of size 1 may have any stride, which a view as bytes refuses.
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
+class Queue:
+    """Results for one stream of one device. Each request returns a function to call after `collect`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._slabs: list[Tensor] = []
+        self._used: list[int] = []
+        self._total = 0
+        self._words = np.empty(0, np.uint64)
+        self._copying = False
+
+    def _reserve(self, words: int) -> tuple[Tensor, int, int]:
+        """A slab, the place in it, and the place among all that is collected."""
+        if not self._slabs or self._used[-1] + words > len(self._slabs[-1]):
+            self._slabs.append(torch.empty(max(words, _SLAB_WORDS), dtype=torch.int64, device=self._device))
+            self._used.append(0)
+        self._used[-1] += words
+        self._total += words
+        return self._slabs[-1], self._used[-1] - words, self._total - words
+
+    def small(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """The bytes of a small dense tensor, sent along with the digests."""
+        size = tensor.nbytes
+        with unobserved():
+            slab, first, start = self._reserve(-(-size // 8))
+            slab.view(torch.uint8)[8 * first : 8 * first + size].copy_(_flat_bytes(tensor))
+        return lambda: self._words.view(np.uint8)[8 * start : 8 * start + size]
+
+    def digests(self, tensor: Tensor, rows: int) -> Callable[[], list[int]]:
+        """The digest of each of a dense tensor's rows."""
+        from paritycheck.hooks.tensors.kernel import hash_chunks
+
+        size = tensor.nbytes // rows
+        if size <= _SHORT:
+            data = self.small(tensor)
+            return lambda: [digest(row.data) for row in data().reshape(rows, size)]
+        chunks = max(1, size // CHUNK)
+        with unobserved(), torch.cuda.device(self._device) if self._stream else contextlib.nullcontext():
+            slab, first, start = self._reserve(rows * chunks)
+            hash_chunks(_flat_bytes(tensor), rows, chunks, slab, first)
+
+        def result() -> list[int]:
+            parts = self._words[start : start + rows * chunks].reshape(rows, chunks)
+            return parts[:, 0].tolist() if chunks == 1 else [*map(join_chunks, parts.tolist())]
+
+        return result
+
+    def values(self, tensor: Tensor, start: int, size: int) -> Callable[[], np.ndarray]:
+        """Some of a dense tensor's bytes, through pinned memory and off the compute stream."""
+        with unobserved():
+            # The model may overwrite the tensor before the slower copy has read it.
+            snapshot = _flat_bytes(tensor)[start : start + size].clone()
+            if self._stream is None:
+                return snapshot.numpy
+            host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            side = _side_stream(self._device)
+            side.wait_stream(self._stream)
+            with torch.cuda.stream(side):
+                host.copy_(snapshot, non_blocking=True)
+            snapshot.record_stream(side)
+        self._copying = True
+        return host.numpy
+
+    def collect(self) -> None:
+        if self._slabs:
+            with unobserved(), torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+                filled = [slab[:used] for slab, used in zip(self._slabs, self._used, strict=True)]
+                self._words = torch.cat(filled).cpu().numpy().view(np.uint64)
+        if self._copying:
+            _side_stream(self._device).synchronize()
+
+
+class Queues:
+    """A model may span devices and streams. Work for a tensor goes behind the work that made it."""
+
+    def __init__(self) -> None:
+        self._queues: dict[object, Queue] = {}
+
+    def of(self, tensor: Tensor) -> Queue:
+        key = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
+        if key not in self._queues:
+            self._queues[key] = Queue(tensor.device)
+        return self._queues[key]
+
+    def collect(self) -> None:
+        for queue in self._queues.values():
+            queue.collect()

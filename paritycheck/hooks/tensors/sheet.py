@@ -1,0 +1,214 @@
+"""The tensors of one call or step: a slot and a digest for each row, and the values that are kept."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from paritycheck.dump.fingerprints import SKETCH_SIZE, digest, join_chunks, key_fraction, row_keys, sketch_positions
+from paritycheck.dump.schema import Layout, Module, Scalar, Slot
+from paritycheck.hooks.capture.state import State, note
+from paritycheck.hooks.tensors.device import Queues, hashes_on_device
+from paritycheck.hooks.tensors.forms import Form, form_of
+from paritycheck.hooks.tensors.kept import Kept
+from paritycheck.hooks.tensors.memory import ADDRESSES, BEYOND_OFFSETS, dense, has_memory, memory, on_host, unobserved
+from paritycheck.hooks.tensors.nested import plain
+
+# Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
+TINY = 1024
+
+
+@functools.lru_cache(maxsize=64)
+def _positions(size: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(sketch_positions(size)).to(device)
+
+
+def _sketches(latent: Tensor | None, batch: int) -> Tensor:
+    with unobserved():
+        if latent is None or latent.numel() == 0:
+            return torch.zeros(batch, SKETCH_SIZE, dtype=torch.float32, device="cpu")
+        rows = latent.detach().reshape(batch, -1)
+        return rows.index_select(1, _positions(rows.shape[1], rows.device)).float()
+
+
+class Sheet:
+    def __init__(self, state: State, batch: int, latent: Tensor | None, row_fraction: float) -> None:
+        self.state = state
+        self.batch = batch
+        self._queues = Queues()
+        # What is left to do once the device's results are in.
+        self._pending: list[Callable[[], None]] = []
+        sketches, value_fraction = _sketches(latent, batch), state.budget.value_fraction
+        keys = [0.0] * batch
+        # Choosing rows needs their keys now, which on a GPU means waiting for it.
+        if min(row_fraction, value_fraction) == 1 and hashes_on_device(sketches):
+            self._sketch_bytes = self._queues.of(sketches).small(sketches)
+        else:
+            array = on_host(sketches).numpy()
+            self._sketch_bytes = lambda: array.view(np.uint8)
+            if latent is not None:
+                keys = [key_fraction(key) for key in row_keys(array)]
+        self.rows = [row for row, key in enumerate(keys) if key < row_fraction]
+        self._valued = {row for row in self.rows if keys[row] < value_fraction}
+        self._lone_row = batch == len(self.rows) == 1
+        self._thinned = False
+        self._room = state.budget.room_for_values
+        # Each slot's fields, or (site, module, source), as plain tuples: a Slot is made only when the layout is new.
+        self._slots: list[tuple[Any, ...]] = []
+        # A list is of a row's chunks. They are joined at the end, when the code that does it stays in the cache.
+        self._digests: list[int | list[int]] = []
+        self._kept = Kept(state)
+        # By its id: a tensor, its version, its first slot and its form.
+        self._seen: dict[int, tuple[weakref.ref[Tensor], int, int, Form]] = {}
+
+    def add(
+        self,
+        site: str,
+        role: str,
+        module: str,
+        given: Tensor,
+        keep: bool,
+        from_dtypes: tuple[str, ...] = (),
+        whole: bool = False,
+    ) -> None:
+        """Record a tensor now, since a later operator may overwrite it. `whole` says that it has no rows."""
+        tensor = given if type(given) is Tensor else plain(given)
+        form = None if tensor is None else form_of(tensor, 0 if whole else self.batch)
+        if tensor is None or form is None or ((start := tensor.data_ptr()) < BEYOND_OFFSETS and not has_memory(tensor)):
+            note(f"{site} was left out: a {type(given).__name__} with no dense elements in this process")
+            return
+        slots = self._slots
+        # An inference tensor has no version, so nothing proves that it is unchanged.
+        if not tensor.is_inference():
+            self._seen[id(tensor)] = (weakref.ref(tensor), tensor._version, len(slots), form)
+        for split in form.splits:
+            slots.append((site, role, module, form, split, from_dtypes))
+        if form.hashed_on_device:
+            packed = dense(tensor)
+            for split in form.splits:
+                self._read_later(packed, split, keep)
+            return
+        if form.in_place:
+            data = ADDRESSES[start - 1 : start - 1 + form.size]
+        elif form.strided:
+            data = form.strided.gather(start)
+        else:
+            packed = on_host(dense(tensor))
+            data = memory(packed)
+        if self._lone_row and not keep:
+            self._digests.append([*map(xxh3_64_intdigest, form.cut(data))] if form.cut else xxh3_64_intdigest(data))
+        else:
+            for split in form.splits:
+                self._read(data, split, keep)
+
+    def add_argument(self, site: str, module: str, tensor: Tensor, keep: bool) -> None:
+        """Refer to an earlier slot where this is its tensor, unchanged."""
+        seen = self._seen.get(id(tensor))
+        if seen is None or seen[0]() is not tensor or seen[1] != tensor._version:
+            self.add(site, "argument", module, tensor, keep)
+            return
+        self._slots.append((site, module, seen[2]))
+        if len(seen[3].splits) > 1:
+            self._slots.append((site, module, seen[2] + 1))
+
+    def _read(self, data: memoryview, split: bool, keep: bool) -> None:
+        size = len(data) // self.batch
+        for row in self.rows if split else self.rows[:1]:
+            part = data[row * size : (row + 1) * size] if split else data
+            self._digests.append(key := digest(part))
+            if keep:
+                self._keep(key, part, row in self._valued if split else bool(self._valued))
+        if not split and self.rows:
+            self._digests += self._digests[-1:] * (len(self.rows) - 1)
+
+    def _read_later(self, tensor: Tensor, split: bool, keep: bool) -> None:
+        queue, count = self._queues.of(tensor), self.batch if split else 1
+        size, first = tensor.nbytes // count, len(self._digests)
+        parts = self.rows if split else [0] * len(self.rows)
+        digests = queue.digests(tensor, count)
+        values = {
+            part: queue.values(tensor, part * size, size)
+            for part in set(parts)
+            if keep and self._admit(size, part in self._valued if split else bool(self._valued))
+        }
+        self._digests += [0] * len(parts)
+
+        def fill() -> None:
+            found = digests()
+            self._digests[first : first + len(parts)] = [found[part] for part in parts]
+            self._kept.values.update({found[part]: value() for part, value in values.items()})
+
+        self._pending.append(fill)
+
+    def _keep(self, key: int, data: memoryview, valued: bool) -> None:
+        if self._kept.lacks(key) and self._admit(len(data), valued):
+            self._kept.add(key, np.array(data, np.uint8))
+
+    def _admit(self, size: int, valued: bool) -> bool:
+        if size <= TINY or (valued and size <= self._room):
+            self._room -= size
+            return True
+        self._thinned = True
+        return False
+
+    def write(
+        self,
+        model: str,
+        arguments: dict[str, Scalar],
+        flags: dict[str, Scalar],
+        parallel: dict[str, tuple[int, int]],
+        modules: tuple[Module, ...] = (),
+        modules_key: object = None,
+        **fields: Any,
+    ) -> None:
+        """Write the record. `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
+        state = self.state
+        self._queues.collect()
+        while self._pending:
+            self._pending.pop()()
+        sketches = self._sketch_bytes().view(np.float32).reshape(self.batch, SKETCH_SIZE)[self.rows]
+        if self._thinned:
+            note("The byte budget left out some values; their digests are kept. Raise it with --budget.")
+        key = (model, self.batch, tuple(self._slots), repr((arguments, flags, parallel)), modules_key)
+        with state.lock:
+            if (layout := state.layouts.get(key)) is None:
+                slots = self._layout_slots()
+                layout = state.writer.layout(
+                    Layout(
+                        model=model, slots=slots, modules=modules, arguments=arguments, flags=flags, parallel=parallel
+                    )
+                )
+                if len(state.layouts) >= 64:
+                    state.layouts.clear()
+                state.layouts[key] = layout
+            joined = [each if isinstance(each, int) else join_chunks(each) for each in self._digests]
+            digests = np.array(joined, np.uint64).reshape(-1, max(1, len(self.rows))).T
+            rows = None if len(self.rows) == self.batch else tuple(self.rows)
+            state.write(digests, sketches, self._kept.values, layout=layout, batch=self.batch, rows=rows, **fields)
+
+    def _layout_slots(self) -> tuple[Slot, ...]:
+        slots: list[Slot] = []
+        for entry in self._slots:
+            if len(entry) == 3:
+                site, module, source = entry
+                slot = replace(slots[source], site=site, role="argument", module=module, source=source, from_dtypes=())
+            else:
+                site, role, module, form, split, from_dtypes = entry
+                slot = Slot(
+                    site=site,
+                    role=role,
+                    module=module,
+                    dtype=form.dtype,
+                    shape=(form.shape[0] // self.batch, *form.shape[1:]) if split else form.shape,
+                    strides=form.strides,
+                    split=split,
+                    from_dtypes=from_dtypes,
+                )
+            slots.append(slot)
+        return tuple(slots)

@@ -1,0 +1,44 @@
+"""Write a denoising step, whichever side took it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paritycheck.dump.schema import Scalar
+from paritycheck.hooks.capture.state import State
+from paritycheck.hooks.tensors.memory import unobserved
+from paritycheck.hooks.tensors.nested import dtype_name, plain
+from paritycheck.hooks.tensors.sheet import Sheet
+
+# These are one number for each row, however a trainer has shaped them for broadcasting.
+_PER_ROW = ("std", "log_prob", "sigma", "sigma_next")
+
+
+def _widened(name: str, tensor: Tensor, batch: int) -> Tensor:
+    with unobserved():
+        tensor = tensor.detach().float() if tensor.is_floating_point() else tensor.detach()
+        if name in _PER_ROW and tensor.numel() in (1, batch):
+            return tensor.reshape(-1, 1).expand(batch, 1).reshape(batch)
+        return tensor
+
+
+def open_step(state: State, batch: int, sample: Tensor | None, row_fraction: float) -> Sheet:
+    return Sheet(state, batch, None if sample is None else plain(sample), row_fraction)
+
+
+def add_tensors(sheet: Sheet, tensors: dict[str, Any]) -> None:
+    """Add each as `step.<name>`, widened to float32. A number counts as a tensor, and anything else is left out."""
+    for name, value in tensors.items():
+        if isinstance(value, float | int):
+            value = torch.tensor(float(value), device="cpu")
+        if isinstance(value, Tensor) and (tensor := plain(value)) is not None:
+            widened = _widened(name, tensor, sheet.batch)
+            sheet.add(f"step.{name}", "step", "", widened, True, (dtype_name(tensor.dtype),), whole=name == "sigmas")
+
+
+def write_step(
+    sheet: Sheet, function: str, settings: dict[str, Scalar], parallel: dict[str, tuple[int, int]], **fields: Any
+) -> None:
+    fields = {"kind": "step", "side": sheet.state.capture.side} | fields
+    sheet.write(function, settings, {}, parallel, **fields)

@@ -1,0 +1,1 @@
+"""The paired run's rollout engine."""

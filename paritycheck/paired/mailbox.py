@@ -1,0 +1,59 @@
+"""How the paired run's processes talk: by files in a folder, each of which appears whole.
+
+torchrun passes no descriptors on to its ranks, and a socket would be one more port to guard.
+"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from paritycheck.errors import InputError
+from paritycheck.paired.recipe.schema import Recipe
+
+T = TypeVar("T")
+
+START = "start"
+READY = "ready"
+_POLL_SECONDS = 0.05
+
+
+class EngineStart(msgspec.Struct, frozen=True):
+    recipe: Recipe
+    # The pipeline's folder; None to build the random one.
+    source: str | None
+
+
+class TrainerStart(msgspec.Struct, frozen=True):
+    recipe: Recipe
+    # The engine's message that names the pipeline's folder, once that is on disk.
+    model_message: str
+
+
+class Job(msgspec.Struct, frozen=True):
+    """One rollout: load the adapters, sample, and save the samples."""
+
+    recipe: Recipe
+    index: int
+    adapters: dict[str, str]
+    out: str
+
+
+def post(path: Path, message: Any) -> None:
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_bytes(msgspec.json.encode(message))
+    draft.rename(path)
+
+
+def receive(path: Path, kind: type[T], meanwhile: Callable[[], None] = lambda: None) -> T:
+    while not path.exists():
+        try:
+            meanwhile()
+        except InputError:
+            # A child may post its last message and end between the two looks.
+            if not path.exists():
+                raise
+        time.sleep(_POLL_SECONDS)
+    return msgspec.json.decode(path.read_bytes(), type=kind)

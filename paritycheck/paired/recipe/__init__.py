@@ -1,0 +1,1 @@
+"""Recipes: their keys, their checks and their files."""

@@ -1,0 +1,1 @@
+"""The paired run's FSDP2 trainer."""

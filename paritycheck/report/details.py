@@ -1,0 +1,186 @@
+"""The evidence below the verdict, as sections that the terminal, Markdown and HTML reports each lay out."""
+
+import glob
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from paritycheck.numerics.distances import INFINITE_ULPS
+from paritycheck.numerics.dtypes import short
+from paritycheck.report.summary import count
+from paritycheck.result import Bound, Result, Site, StepGap
+
+LISTED = 3
+# A value near zero that changes sign is more ULPs away than this, and a bound that allows it says nothing.
+USEFUL_ULPS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    lines: Sequence[str] = ()
+    # The first row is the header.
+    table: Sequence[Sequence[str]] = ()
+    # Lines of TOML, to be copied.
+    code: Sequence[str] = ()
+
+
+def sections(result: Result, limit: int) -> list[Section]:
+    """`limit` caps the rows of the tables that grow with the run. JSON and HTML have all the sites."""
+    found = (
+        Section("Warnings", result.warnings),
+        _entry_dtypes(result),
+        _differences(result, limit),
+        _log_probs(result, limit * 2),
+        Section("Waivers", list(waiver_lines(result))),
+        _tightest(result.tightest),
+        Section(
+            "Tolerances", [f"{s.name}: rtol {s.rtol:g}, atol {s.atol:g}" for s in result.metrics if s.rtol is not None]
+        ),
+        Section("Coverage", list(_coverage(result))),
+        Section("Notes", _capped(result.notes, limit * 2)),
+    )
+    return [section for section in found if section.lines or section.table or section.code]
+
+
+def _capped(lines: Sequence[str], limit: int) -> list[str]:
+    return [*lines[:limit], *([f"... and {len(lines) - limit} more; --json has them all."] if lines[limit:] else [])]
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else "0" if value == 0 else f"{value:.1e}"
+
+
+def _entry_dtypes(result: Result) -> Section:
+    rows = [
+        (entry.site, *map(short, entry.dtypes), "" if entry.dtypes[0] == entry.dtypes[1] else "differs")
+        for entry in result.entry_dtypes
+    ]
+    return Section("Entry dtypes", table=[("site", *result.sides, ""), *rows] if rows else ())
+
+
+SITE_HEADER = ("site", "exact", "elements", "max", "mean", "ULPs", "")
+
+
+def site_row(site: Site) -> tuple[str, ...]:
+    sizes: tuple[str, ...] = ("-",) * 4
+    if (size := site.difference) is not None:
+        ulps = "inf" if size.max_ulps == INFINITE_ULPS else str(size.max_ulps)
+        sizes = (f"{size.count}/{size.elements}", _figure(size.max_abs), _figure(size.mean_abs), ulps)
+    remarks = [
+        "/".join(map(short, site.dtypes)) if site.dtype_mismatches else "",
+        "/".join(str(list(shape)) for shape in site.shapes) if site.shape_mismatches else "",
+        "waived" if site.waived is not None else "",
+    ]
+    return (site.site, f"{site.bit_exact}/{site.compared}", *sizes, " ".join(filter(None, remarks)))
+
+
+def _differences(result: Result, limit: int) -> Section:
+    unequal = [site for site in result.sites if site.bit_exact < site.compared]
+    if not unequal:
+        return Section("Differences")
+    lines = [f"{len(unequal)} of {count(len(result.sites), 'site')} {'differs' if len(unequal) == 1 else 'differ'}."]
+    if result.first_divergence:
+        lines[0] += f" The first diverging site is {result.first_divergence}."
+    # Those that fail come before those waived, and those with a size before those known by their digests alone.
+    ranked = sorted(
+        range(len(unequal)), key=lambda i: (unequal[i].waived is not None, i > 0, not unequal[i].difference)
+    )
+    shown = [unequal[index] for index in sorted(ranked[:limit])]
+    if len(shown) < len(unequal):
+        lines[0] += f" Here are {len(shown)}; --html and --json have all."
+    if any(site.difference is None and not site.shape_mismatches for site in shown):
+        lines.append("A dash marks values that were not kept; dump with --values all to size them.")
+    return Section("Differences", lines, [SITE_HEADER, *map(site_row, shown)])
+
+
+def _log_probs(result: Result, limit: int) -> Section:
+    if (gap := result.log_prob) is None:
+        return Section("Log-prob gaps")
+
+    def row(step: StepGap) -> tuple[str, ...]:
+        figures = (step.log_prob_mean_abs_diff, step.latent_rounding, step.model_error, step.formula_rounding)
+        return (str(step.step), str(step.samples), *map(_figure, (*figures, step.approx_kl)), f"{step.clipfrac:.0%}")
+
+    lines = [f"The floor is what latent rounding alone gives. The clip range is {gap.clip_range:g}."]
+    if gap.derived:
+        lines.append("The trainer's log-probs are derived from its DiT outputs.")
+    if gap.steps[limit:]:
+        lines.append(f"Here are {limit} of {len(gap.steps)} steps; --json has all.")
+    header = ("step", "samples", "gap", "floor", "model", "formula", "approx_kl", "clipped")
+    return Section("Log-prob gaps", lines, [header, *map(row, gap.steps[:limit])])
+
+
+def _terms(bound: Bound) -> list[str]:
+    terms = {"dtypes": bound.dtypes, "max_ulps": bound.max_ulps, "max_rel": bound.max_rel}
+    return [f"{key} = {json.dumps(value)}" for key, value in terms.items() if value is not None]
+
+
+def waiver_lines(result: Result) -> Iterator[str]:
+    for waiver in result.waivers:
+        states = [f"Covers {count(len(waiver.covered), 'site')}."] if waiver.covered else []
+        if waiver.exceeded:
+            states.append(f"Does not hold at {count(len(waiver.exceeded), 'site')}, first {waiver.exceeded[0]}.")
+        state = " ".join(states) or "UNUSED: no site that it names needs it."
+        yield f"{waiver.site} ({', '.join(_terms(waiver))}): {waiver.reason.rstrip('.')}. {state}"
+
+
+def _tightest(bounds: Sequence[Bound]) -> Section:
+    """One waiver for each site while they are few; otherwise one for each pair of dtypes."""
+    groups: dict[object, list[Bound]] = {}
+    for bound in bounds:
+        groups.setdefault(bound.site if len(bounds) <= LISTED else bound.dtypes, []).append(bound)
+    waivers = [_widest(group) for group in groups.values()]
+    code = [
+        line
+        for waiver in waivers
+        for line in (
+            "[[waivers]]",
+            f"site = {json.dumps(waiver.site, ensure_ascii=False)}",
+            *_terms(waiver),
+            'reason = "..."',
+        )
+    ]
+    lines = [f"The tightest waivers that would pass {count(len(bounds), 'site')}, for --config FILE:"]
+    return Section("If this is accepted", lines if code else (), code=code)
+
+
+def _widest(bounds: Sequence[Bound]) -> Bound:
+    relative = [bound.max_rel for bound in bounds if bound.max_rel is not None]
+    max_ulps = max((bound.max_ulps for bound in bounds if bound.max_ulps is not None), default=None)
+    max_rel = max(relative) if len(relative) == len(bounds) else None
+    return Bound(
+        site=glob.escape(bounds[0].site) if len(bounds) == 1 else "*",
+        dtypes=bounds[0].dtypes,
+        max_ulps=None if max_rel and (max_ulps or 0) > USEFUL_ULPS else max_ulps,
+        max_rel=max_rel,
+    )
+
+
+def _coverage(result: Result) -> Iterator[str]:
+    rows, coverage = result.rows, result.coverage
+    if result.tensors.compared:
+        over = f", over {count(rows.paired, 'judged row')}" if rows.paired else ""
+        yield f"{count(len(result.sites), 'site')} compared{over}."
+    not_judged = {
+        "reference": rows.reference,
+        "off-policy": rows.off_policy,
+        "in doubt": rows.in_doubt,
+        "left out of the capture": rows.left_out,
+        "warm-up": rows.warm_up,
+    }
+    if listed := ", ".join(f"{number} {kind}" for kind, number in not_judged.items() if number):
+        yield f"Rows not judged: {listed}."
+    if rows.unpaired_train:
+        yield f"Rows with no partner: {rows.unpaired_train}" + (
+            f", {rows.ambiguous} ambiguous." if rows.ambiguous else "."
+        )
+    left_out = {
+        **{f"on the {side} side alone": names for side, names in zip(result.sides, coverage.one_sided, strict=True)},
+        "with one name and two meanings": coverage.incomparable,
+        "sharded, with no values kept": coverage.sharded,
+    }
+    for why, names in left_out.items():
+        if names:
+            examples = ", ".join(names[:LISTED]) + (", ..." if names[LISTED:] else "")
+            yield f"Not compared: {count(len(names), 'site')} {why} ({examples})."

@@ -1,0 +1,114 @@
+"""The words for the verdict and its causes, which every report leads with."""
+
+from dataclasses import dataclass
+
+from paritycheck.result import Finding, Result, StandardCheck
+
+
+@dataclass(frozen=True)
+class Item:
+    """A cause or a reason, with what belongs under it."""
+
+    title: str
+    lines: tuple[str, ...] = ()
+    # Shown whole, on a line of its own, so that it can be copied.
+    command: str | None = None
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def headline(result: Result) -> str:
+    """What follows the verdict on the first line."""
+    tensors, rows = result.tensors, result.rows
+    checked = [series for series in result.metrics if series.recorded is not None]
+    if not tensors.compared and checked:
+        return f"{sum(not series.failures for series in checked)} of {len(checked)} metric series match the standard"
+    if not tensors.compared:
+        return "no tensor was compared"
+    text = f"{tensors.bit_exact} of {count(tensors.compared, 'tensor')} bit-exact"
+    text += f", {count(tensors.dtype_mismatches, 'dtype mismatch', 'dtype mismatches')}"
+    if tensors.shape_mismatches:
+        text += f", {count(tensors.shape_mismatches, 'shape mismatch', 'shape mismatches')}"
+    if rows.paired:
+        unpaired = f", {rows.unpaired_train} unpaired" if rows.unpaired_train else ""
+        text += f" ({count(rows.paired, 'row')} judged, {rows.not_judged} not{unpaired})"
+    return text
+
+
+def qualifiers(result: Result) -> list[str]:
+    """What the verdict must not be read without."""
+    lines = []
+    if result.standard is not None:
+        lines.append(_standard_line(result.standard))
+    if waived := sum(site.compared - site.bit_exact for site in result.sites if site.waived is not None):
+        lines.append(f"Waivers let {count(waived, 'unequal tensor')} pass.")
+    if tolerated := sum(series.rtol is not None for series in result.metrics):
+        lines.append(f"A tolerance applies to {count(tolerated, 'metric')}.")
+    if result.coverage.step_observed is False:
+        lines.append("The step was not observed, so the verdict covers the DiT alone.")
+    return lines
+
+
+def _standard_line(check: StandardCheck) -> str:
+    if check.failures:
+        return f"The standard {check.path} is not met."
+    if check.doubts:
+        return f"The standard {check.path} could not be judged in full."
+    if check.portable:
+        return f"The portable part of {check.path} is met; its bit-for-bit part was not judged."
+    return f"The standard {check.path} is met ({', '.join(check.parts)})."
+
+
+def reasons(result: Result) -> list[str]:
+    """Failures and doubts, other than unequal tensors and the standard's failures."""
+    return [*result.failures, *result.doubts, *(result.standard.doubts if result.standard else ())]
+
+
+def finding_item(number: int, finding: Finding) -> Item:
+    others = f" and {count(len(finding.sites) - 1, 'more site')}" if len(finding.sites) > 1 else ""
+    title = f"{number}. {finding.cause} at {finding.site}{others}, {finding.confidence}"
+    effects = [f"It explains the {count(finding.downstream, 'tensor')} downstream."] if finding.downstream else []
+    if finding.reaches_output is not None:
+        effects.append(f"It {'reaches' if finding.reaches_output else 'does not reach'} the DiT's output.")
+    lines = [finding.summary, f"Fix: {finding.fix}", " ".join(effects), *finding.evidence]
+    if finding.capture:
+        lines.append("To settle it, capture the values:")
+    return Item(title + (", waived" if finding.waived else ""), tuple(filter(None, lines)), finding.capture)
+
+
+def standard_item(check: StandardCheck | None) -> Item | None:
+    if check is None or not (check.failures or check.doubts):
+        return None
+    lines = []
+    if left := check.departure:
+        lines.append(f"The run first left it at {left.site or 'an unknown site'} ({left.side}, {left.step}).")
+    lines += [f"Changed since the recording: {change}" for change in check.changes]
+    lines += check.failures
+    if check.record_command:
+        lines.append("If the change is meant, record it again:" if check.failures else "To record this run:")
+    title = f"Standard: {count(len(check.failures), 'failure')}" if check.failures else "Standard: not judged in full"
+    return Item(title, tuple(lines), check.record_command)
+
+
+def items(result: Result) -> list[Item]:
+    """In order of importance. Waived findings explain no failure, so they come last."""
+    numbered = [(finding.waived, finding_item(number, finding)) for number, finding in enumerate(result.findings, 1)]
+    standard = standard_item(result.standard)
+    return [
+        *(item for waived, item in numbered if not waived),
+        *([standard] if standard else []),
+        *(item for waived, item in numbered if waived),
+    ]
+
+
+def gap_line(result: Result) -> str | None:
+    if (gap := result.log_prob) is None:
+        return None
+    text = f"log-prob gap {gap.log_prob_mean_abs_diff:.1e}" + (" (derived)" if gap.derived else "")
+    if gap.latent_rounding is None:
+        return text
+    text += f"; latent rounding alone gives {gap.latent_rounding:.1e}"
+    hidden = bool(gap.model_output_max_abs_diff) and gap.log_prob_mean_abs_diff <= 2 * gap.latent_rounding
+    return text + (", so this figure hides the fault" if hidden else "")

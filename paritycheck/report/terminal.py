@@ -1,0 +1,87 @@
+"""The terminal report. The verdict and its first cause fit one screen of 80 by 24."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from paritycheck.report.details import Section, sections
+from paritycheck.report.summary import Item, gap_line, headline, items, qualifiers, reasons
+from paritycheck.report.text import printable
+from paritycheck.result import Result
+
+WIDTH = 80
+HEIGHT = 24
+TABLE_ROWS = 8
+FINDINGS_SHOWN = 8
+REASONS_ON_TOP = 2
+NARROWEST_NAME = 16
+# Wrapping one endless word takes quadratic time.
+MAX_TEXT = 4000
+
+# SGR codes.
+_BOLD = "1"
+_VERDICTS = {"parity": "1;32", "mismatch": "1;31", "inconclusive": "1;33"}
+
+
+def render(result: Result, width: int = WIDTH, colour: bool = False) -> str:
+    def paint(text: str, code: str = _BOLD) -> str:
+        return f"\x1b[{code}m{text}\x1b[0m" if colour else text
+
+    word, why = result.verdict.upper(), reasons(result)
+    top = [f"{word}  {headline(result)}"]
+    if len(top[0]) > width:
+        counts, bracket, rows = top[0].partition(" (")
+        top = [
+            *_wrap(counts, width, rest="  "),
+            *(_wrap(bracket[1:] + rows, width, " " * (len(word) + 2)) if rows else ()),
+        ]
+    top[0] = paint(word, _VERDICTS[result.verdict]) + top[0][len(word) :]
+    lines = [*top, *(line for text in (*qualifiers(result), *why[:REASONS_ON_TOP]) for line in _wrap(text, width))]
+    causes = items(result)
+    shown = [item for index, item in enumerate(causes) if index < FINDINGS_SHOWN or not item.title[0].isdigit()]
+    for item in shown:
+        lines += ["", *map(paint, _wrap(item.title, width, rest="   ")), *_item_body(item, width)]
+    if len(shown) < len(causes):
+        lines += ["", f"... and {len(causes) - len(shown)} more findings; --html and --json have all."]
+    if gap := gap_line(result):
+        lines += ["", *_wrap(gap, width)]
+    for section in (Section("Further reasons", why[REASONS_ON_TOP:]), *sections(result, TABLE_ROWS)):
+        if body := list(_section_body(section, width)):
+            lines += ["", paint(section.title), *body]
+    if len(lines) >= HEIGHT:
+        # By now the top has scrolled away.
+        first = _wrap(causes[0].title, width, rest="   ") if causes and result.verdict == "mismatch" else []
+        lines += ["", *top, *first]
+    return "\n".join(lines) + "\n"
+
+
+def _wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
+    wrapper = textwrap.TextWrapper(width, first, rest, break_on_hyphens=False)
+    return wrapper.wrap(printable(text[:MAX_TEXT]) + "..." * (len(text) > MAX_TEXT)) or [""]
+
+
+def _item_body(item: Item, width: int) -> Iterator[str]:
+    for text in item.lines:
+        yield from _wrap(text, width, "   ", "     ")
+    if item.command:
+        yield f"     {printable(item.command)}"
+
+
+def _section_body(section: Section, width: int) -> Iterator[str]:
+    for text in section.lines:
+        yield from _wrap(text, width, "  ", "    ")
+    if section.table:
+        yield from _table(section.table, width)
+    yield from (f"    {printable(line)}" for line in section.code)
+
+
+def _table(table: Sequence[Sequence[str]], width: int) -> Iterator[str]:
+    """A name too long for its column gets a line of its own."""
+    rows = [[printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths[0] = min(widths[0], max(width - 2 - sum(size + 2 for size in widths[1:] if size), NARROWEST_NAME))
+    for row in rows:
+        if len(row[0]) > widths[0]:
+            yield from _wrap(row[0], width, "  ", "    ")
+            row[0] = ""
+        line = "  " + "  ".join(cell.ljust(size) for cell, size in zip(row, widths, strict=True)).rstrip()
+        yield from [line] if len(line) <= width else _wrap(line, width, rest="    ")

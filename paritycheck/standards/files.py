@@ -1,0 +1,64 @@
+"""Read the text files that users write and commit."""
+
+import json
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from paritycheck.errors import InputError
+
+T = TypeVar("T")
+
+MAX_FILE_BYTES = 32 << 20
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text. Check the path, or save the file as UTF-8.") from None
+    if len(text) > limit:
+        raise InputError(f"{path}: larger than the limit of {limit >> 20} MiB. Use a shorter run, or fewer metrics.")
+    return text
+
+
+def parse_json(text: str, where: str, advice: str) -> Any:
+    """The standard library's parser, since miles_diffusion writes a bare NaN."""
+    return _parse(lambda: json.loads(text, object_pairs_hook=_unique), "JSON", where, advice)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, 1 << 20)
+    return _parse(lambda: tomllib.loads(text), "TOML", str(path), "Mend that line.")
+
+
+def convert(data: object, kind: type[T], path: Path, advice: str) -> T:
+    try:
+        return msgspec.convert(data, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(f"{path}: {error}. {advice}") from None
+
+
+def _parse(parse: Callable[[], T], language: str, where: str, advice: str) -> T:
+    try:
+        return parse()
+    except ValueError as error:
+        raise InputError(f"{where}: not valid {language} ({error}). {advice}") from None
+    except RecursionError:
+        raise InputError(f"{where}: nested too deeply. {advice}") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that a bad merge left twice would otherwise drop a check in silence."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} appears twice")
+        found[key] = value
+    return found

@@ -1,0 +1,78 @@
+"""What a standard is recorded from, and checked against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from paritycheck.comparator.pairing.sides import split_sides
+from paritycheck.dump.reader import Dump, Event
+from paritycheck.dump.schema import Side
+from paritycheck.numerics.dtypes import short
+from paritycheck.result import LogProb, Result
+from paritycheck.standards import provenance as provenance_module
+from paritycheck.standards.digests import Trace, trace
+from paritycheck.standards.format import Metrics, Portable, Provenance, SideDigests
+from paritycheck.standards.metrics import round_up
+
+# Two fp32 ULPs of a log-prob near 1. A gap below it is rounding, even where the recording happened to show none.
+LEAST_BOUND = 2.4e-7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    result: Result
+    # None where the run has no stream.
+    metrics: Metrics | None
+    provenance: Provenance
+    # None where the run has no dump.
+    machine_class: str | None = None
+    traces: dict[Side, Trace] = field(default_factory=dict)
+
+    @property
+    def digests(self) -> dict[Side, SideDigests]:
+        return {side: each.summary() for side, each in self.traces.items()}
+
+
+def observe(name: str, dumps: Sequence[Dump], result: Result, metrics: Metrics | None) -> Run:
+    if not dumps:
+        return Run(name=name, result=result, metrics=metrics, provenance=provenance_module.of_this_machine())
+    events: dict[Side, list[Event]] = {}
+    for sides in split_sides(dumps):
+        for side in sorted(sides.present):
+            events.setdefault(side, []).extend(sides.events[side])
+    calls = {side: [event for event in found if event.record.kind == "call"] for side, found in events.items()}
+    return Run(
+        name=name,
+        result=result,
+        metrics=metrics,
+        provenance=provenance_module.of_dump([dump.path for dump in dumps], calls),
+        machine_class=provenance_module.machine_class(calls),
+        traces={side: trace(found) for side, found in events.items()},
+    )
+
+
+def log_prob_bound(log_prob: LogProb | None) -> float | None:
+    """At parity the gap is a mean of rounding errors, which another machine draws afresh.
+
+    The margin shrinks as the samples grow, so that such a draw passes the bound less than once in 500 times from four
+    samples up.
+    """
+    if log_prob is None or not log_prob.log_prob_mean_abs_diff < 1e100:
+        return None
+    margin = 2 + 24 / max(log_prob.samples, 1)
+    return max(round_up(margin * log_prob.log_prob_mean_abs_diff, 2), LEAST_BOUND)
+
+
+def portable_part(result: Result) -> Portable:
+    return Portable(
+        parity=result.verdict == "parity",
+        rows=result.rows.paired,
+        sites=len(result.sites),
+        tensors=result.tensors.compared,
+        step_observed=bool(result.coverage.step_observed),
+        entry_dtypes={
+            entry.site: ", ".join(map(" ".join, zip(result.sides, map(short, entry.dtypes), strict=True)))
+            for entry in result.entry_dtypes
+        },
+        log_prob_bound=log_prob_bound(result.log_prob),
+    )
