@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from paritycheck.errors import InputError
 from paritycheck.hooks.boot.launch import prepare
 from paritycheck.hooks.boot.settings import Capture
-from paritycheck.paired.engine.client import Engine, start_engine
+from paritycheck.paired.engine.client import RunningEngine, start_engine
 from paritycheck.paired.recipe.load import changed, recipe_text, settings_of
 from paritycheck.paired.recipe.schema import Recipe
 from paritycheck.paired.run import Say, run_trainer
@@ -50,7 +50,9 @@ class Alignment:
         return "".join(f"# {note}\n" for note in notes) + recipe_text(self.recipe)
 
 
-def align_recipe(recipe: Recipe, folder: Path, compare: Compare, say: Say, engine: Engine | None = None) -> Alignment:
+def align_recipe(
+    recipe: Recipe, folder: Path, compare: Compare, say: Say, engine: RunningEngine | None = None
+) -> Alignment:
     """Each round's dump goes into `folder`. An engine serves until a change needs another."""
     tried: list[Recipe] = []
     changes: list[Change] = []

@@ -11,7 +11,7 @@ from paritycheck.dump import schema
 from paritycheck.hooks.boot.launch import environment
 from paritycheck.hooks.boot.settings import Capture
 from paritycheck.paired.children import Child, child, common_environment
-from paritycheck.paired.engine.client import LOGS, Engine, count_records, require_records, start_engine
+from paritycheck.paired.engine.client import LOGS, RunningEngine, count_records, require_records, start_engine
 from paritycheck.paired.mailbox import READY, START, TrainerStart, post, receive
 from paritycheck.paired.recipe.load import recipe_text
 from paritycheck.paired.recipe.schema import Recipe
@@ -28,7 +28,7 @@ def run_recipe(recipe: Recipe, capture: Capture, say: Say) -> None:
         run_trainer(engine, recipe, capture, say)
 
 
-def run_trainer(engine: Engine, recipe: Recipe, capture: Capture, say: Say) -> None:
+def run_trainer(engine: RunningEngine, recipe: Recipe, capture: Capture, say: Say) -> None:
     """Train against a running engine. The trainer's records go to `capture.out`, which may be the engine's."""
     assert engine.serves(recipe)
     out = Path(capture.out)
@@ -54,7 +54,7 @@ def _unfinished(out: Path) -> Iterator[None]:
     marker.unlink()
 
 
-def _loop(engine: Engine, trainer: Child, recipe: Recipe, out: Path, say: Say) -> None:
+def _loop(engine: RunningEngine, trainer: Child, recipe: Recipe, out: Path, say: Say) -> None:
     def watch() -> None:
         engine.host.check()
         trainer.check()

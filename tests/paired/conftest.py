@@ -8,7 +8,7 @@ import pytest
 import paritycheck
 from paritycheck.hooks.boot.launch import prepare
 from paritycheck.hooks.boot.settings import Capture
-from paritycheck.paired.engine.client import Engine, start_engine
+from paritycheck.paired.engine.client import RunningEngine, start_engine
 from paritycheck.paired.recipe.load import changed, load_recipe
 from paritycheck.paired.run import run_trainer
 
@@ -17,7 +17,7 @@ from paritycheck.paired.run import run_trainer
 class Bench:
     """One engine, and as many trainers as the tests need."""
 
-    engine: Engine
+    engine: RunningEngine
     folder: Path
     values: str
     numbers: itertools.count

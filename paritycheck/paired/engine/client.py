@@ -29,7 +29,7 @@ class Samples:
 
 
 @dataclass
-class Engine:
+class RunningEngine:
     recipe: Recipe
     host: Child
     out: Path
@@ -81,7 +81,7 @@ def require_records(out: Path, before: int, source: Child) -> None:
 
 
 @contextmanager
-def start_engine(recipe: Recipe, capture: Capture) -> Iterator[Engine]:
+def start_engine(recipe: Recipe, capture: Capture) -> Iterator[RunningEngine]:
     """Start the engine without waiting for it, so that a trainer can start meanwhile."""
     if missing := [name for name in ("torch", "diffusers", "peft", "sglang") if find_spec(name) is None]:
         raise InputError(
@@ -100,4 +100,4 @@ def start_engine(recipe: Recipe, capture: Capture) -> Iterator[Engine]:
 
     with child("engine", "paritycheck.paired.engine.host", variables, out / LOGS) as host:
         post(host.mailbox / START, EngineStart(recipe, source))
-        yield Engine(recipe, host, out)
+        yield RunningEngine(recipe, host, out)

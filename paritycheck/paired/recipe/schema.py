@@ -51,7 +51,7 @@ class Rollout(Struct, frozen=True, kw_only=True):
         return len(self.prompts) * self.group_size
 
 
-class Engine(Struct, frozen=True, kw_only=True):
+class EngineSettings(Struct, frozen=True, kw_only=True):
     # Empty leaves them to sglang.
     text_encoder_precisions: tuple[Dtype, ...] = ()
     tp_size: Few = 1
@@ -98,5 +98,5 @@ class Recipe(Struct, frozen=True, kw_only=True):
     policy: Policy = Policy()
     lora: Lora = Lora()
     rollout: Rollout = Rollout()
-    engine: Engine = Engine()
+    engine: EngineSettings = EngineSettings()
     train: Train = Train()
