@@ -23,7 +23,7 @@ WARM_UP = 2
 
 
 @dataclass(frozen=True)
-class Case:
+class Variant:
     title: str
     recorder: Literal["boundary", "all", "sglang"]
     target: str = ""
@@ -33,12 +33,12 @@ class Case:
     threads: int = 1
 
 
-CASES = (
-    Case("Default capture", "boundary", "1.15x"),
-    Case("`--values all`", "all", "2x", rounds=40),
-    Case("sglang's dumper", "sglang", rounds=15),
-    Case("Default capture, in inference mode", "boundary", rounds=60, inference_mode=True),
-    Case("Default capture, on two threads", "boundary", rounds=60, threads=2),
+VARIANTS = (
+    Variant("Default capture", "boundary", "1.15x"),
+    Variant("`--values all`", "all", "2x", rounds=40),
+    Variant("sglang's dumper", "sglang", rounds=15),
+    Variant("Default capture, in inference mode", "boundary", rounds=60, inference_mode=True),
+    Variant("Default capture, on two threads", "boundary", rounds=60, threads=2),
 )
 
 
@@ -77,12 +77,11 @@ def _seconds(dit: Any, image_tokens: int) -> float:
 @contextlib.contextmanager
 def _ours(dit: Any, folder: Path, values: Any, calls: int) -> Iterator[None]:
     from paritycheck.dump.reader import open_dump
-    from paritycheck.hooks.attach import attach
-    from paritycheck.hooks.capture import state
+    from paritycheck.hooks.attach import attach, detach
 
     attach(dit, folder, values=values)
     yield
-    state.end()
+    detach()
     dump = open_dump(folder)
     if dump.gaps or len(dump.folders[0].events) != calls or dump.folders[0].notes:
         raise RuntimeError(f"the capture that was timed is not whole: {dump.gaps or dump.folders[0].notes}")
@@ -99,7 +98,7 @@ def _sglang(dit: Any, folder: Path) -> Iterator[None]:
         raise RuntimeError("sglang's dumper wrote nothing")
 
 
-def _ratio(case: Case, plain: Any, tokens: int) -> float:
+def _ratio(case: Variant, plain: Any, tokens: int) -> float:
     """The two models take turns, so that both meet the same noise."""
     import torch
 
@@ -115,10 +114,10 @@ def _ratio(case: Case, plain: Any, tokens: int) -> float:
     return statistics.median(ratios[WARM_UP:])
 
 
-def ratios() -> dict[Case, list[float]]:
+def ratios() -> dict[Variant, list[float]]:
     """Each case as a multiple of a plain forward, at each number of tokens."""
     plain = _dit()
-    return {case: [_ratio(case, plain, tokens) for tokens in IMAGE_TOKENS] for case in CASES}
+    return {case: [_ratio(case, plain, tokens) for tokens in IMAGE_TOKENS] for case in VARIANTS}
 
 
 def keep_all_values(calls: int) -> tuple[float, float]:
@@ -140,6 +139,6 @@ def keep_all_values(calls: int) -> tuple[float, float]:
 
 
 def in_new_process(function: Callable[..., T], *arguments: object) -> T:
-    """Capture hooks a process for good, and torch would add to the memory of every later child."""
+    """torch would add to the memory of every later child."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

@@ -8,7 +8,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from paritycheck.dump.fingerprints import DIGEST, as_bytes, digest_array, sketch
-from paritycheck.dump.schema import LATENT_SITE, OUTPUT_SITE, Layout, Process, Record, Side, Slot
+from paritycheck.dump.schema import Layout, Process, Record, Side, Slot
+from paritycheck.dump.sites import LATENT, OUTPUT
 from paritycheck.dump.writer import Writer
 
 WIDTH = 200
@@ -31,7 +32,7 @@ class Work:
 
     @property
     def names(self) -> list[str]:
-        return [LATENT_SITE, *(f"blocks.{index}" for index in range(self.sites - 2)), OUTPUT_SITE]
+        return [LATENT, *(f"blocks.{index}" for index in range(self.sites - 2)), OUTPUT]
 
     def tensors(self, row: int, side: Side) -> Iterator[np.ndarray]:
         random = np.random.default_rng(row)
@@ -48,8 +49,8 @@ def _writer(folder: Path, side: Side, work: Work, shape: tuple[int, ...], values
     process = Process(digest=DIGEST, host="benchmark", pid=1, device="cpu", values="all" if values else "boundary")
     writer = Writer(folder, process, side)
     slots = [Slot(site=name, role="output", module=name, dtype="float16", shape=shape) for name in work.names]
-    slots[0] = Slot(site=LATENT_SITE, role="input", dtype="float16", shape=shape)
-    slots[-1] = Slot(site=OUTPUT_SITE, role="output", dtype="float16", shape=shape)
+    slots[0] = Slot(site=LATENT, role="input", dtype="float16", shape=shape)
+    slots[-1] = Slot(site=OUTPUT, role="output", dtype="float16", shape=shape)
     return writer, writer.layout(Layout(model="benchmarks.Model", slots=tuple(slots)))
 
 

@@ -9,16 +9,17 @@ if TYPE_CHECKING:
     from paritycheck.api.compare import compare
     from paritycheck.dump.browse import load
     from paritycheck.errors import InputError
-    from paritycheck.hooks.attach import attach, tap
+    from paritycheck.hooks.attach import attach, detach, tap
     from paritycheck.precision import InputDtypePolicy
 
-__all__ = ["InputDtypePolicy", "InputError", "attach", "compare", "load", "tap"]
+__all__ = ["InputDtypePolicy", "InputError", "attach", "compare", "detach", "load", "tap"]
 
 _HOMES = {
     "InputDtypePolicy": "precision",
     "InputError": "errors",
     "attach": "hooks.attach",
     "compare": "api.compare",
+    "detach": "hooks.attach",
     "load": "dump.browse",
     "tap": "hooks.attach",
 }

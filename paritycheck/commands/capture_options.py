@@ -12,9 +12,9 @@ from paritycheck.commands.options import path_option, repeated
 from paritycheck.errors import InputError
 
 if TYPE_CHECKING:
-    from paritycheck.hooks.boot.settings import Capture
+    from paritycheck.hooks.boot.settings import Settings
 
-# All but the first are named as the fields of a Capture.
+# All but the first are named as the fields of Settings.
 _OPTIONS = (
     path_option("--out", metavar="DIR", text="A new folder. [default: one under dumps/]"),
     click.option("--side", type=click.Choice(["train", "rollout"]), help="The side of every call. [default: inferred]"),
@@ -25,7 +25,7 @@ _OPTIONS = (
         help="Whose values to keep. Digests are kept for every site.",
     ),
     repeated("--tap", "taps", metavar="MODULE:FUNCTION", text="Record a trainer's step function."),
-    repeated("--model", "models", metavar="CLASS", text="Capture this class, and no other DiT."),
+    repeated("--model", "models", metavar="CLASS", text="Settings this class, and no other DiT."),
     repeated("--sites", metavar="GLOB", text="Record only these modules and the boundary."),
     repeated("--ops", metavar="SITE", text="Record the operators within this module."),
     click.option("--rows", default=1.0, metavar="SHARE", help="Keep this share of rows, the same on both sides."),
@@ -47,14 +47,14 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
 
 
-def checked_capture(budget: str, **options: Any) -> "Capture":
+def checked_capture(budget: str, **options: Any) -> "Settings":
     """A capture with no folder yet, so that a mistake in the options leaves none behind."""
-    from paritycheck.hooks.boot.settings import Capture
+    from paritycheck.hooks.boot.settings import Settings
 
-    return Capture(out="", budget=parse_size(budget), **options)
+    return Settings(out="", budget=parse_size(budget), **options)
 
 
-def with_folder(capture: "Capture", out: Path | None) -> "Capture":
+def with_folder(capture: "Settings", out: Path | None) -> "Settings":
     from paritycheck.hooks.boot.launch import prepare
 
     return replace(capture, out=str(prepare(out)))

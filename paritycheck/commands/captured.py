@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from paritycheck.dump.reader import Dump
-from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.boot.settings import Settings
 
 _MAX_LISTED = 12
 
@@ -43,7 +43,7 @@ def summary(dump: Dump) -> str:
     )
 
 
-def warnings(dump: Dump, capture: Capture) -> list[str]:
+def warnings(dump: Dump, capture: Settings) -> list[str]:
     """Gaps, and options that had no effect."""
     events = [event for folder in dump.folders for event in folder.events]
     layouts = {event.record.layout: event.layout for event in events}.values()
@@ -64,7 +64,7 @@ def warnings(dump: Dump, capture: Capture) -> list[str]:
     return found
 
 
-def nothing_captured(dump: Dump, capture: Capture) -> str:
+def nothing_captured(dump: Dump, capture: Settings) -> str:
     lines = [f"nothing was captured in {dump.path}: no DiT was called.", *dump.gaps]
     if not dump.folders:
         lines.append("No Python process that the command started imported torch.")

@@ -18,7 +18,7 @@ from paritycheck.commands.console import progress, say
 from paritycheck.errors import InputError
 
 if TYPE_CHECKING:
-    from paritycheck.hooks.boot.settings import Capture
+    from paritycheck.hooks.boot.settings import Settings
 
 DEFAULT_RECIPE = "sd3-fp16"
 _COMMAND = "paritycheck.command"
@@ -34,12 +34,12 @@ class _Command(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_Command, short_help="Capture a built-in paired run, or your own command.")
+@click.command(cls=_Command, short_help="Settings a built-in paired run, or your own command.")
 @click.argument("recipe", nargs=-1, metavar="[RECIPE | -- COMMAND...]")
 @options_module.overrides
 @capture_options
 def dump(recipe: tuple[str, ...], overrides: tuple[str, ...], out: Path | None, **options: Any) -> None:
-    """Capture a recipe's paired run, or the DiT in every Python process that COMMAND starts.
+    """Settings a recipe's paired run, or the DiT in every Python process that COMMAND starts.
 
     RECIPE is a TOML file or a built-in name, such as sd3-bf16 or wan-fp32. The default is sd3-fp16.
 
@@ -66,7 +66,7 @@ def dump(recipe: tuple[str, ...], overrides: tuple[str, ...], out: Path | None, 
     _conclude(capture, code)
 
 
-def _run_recipe(name: str, overrides: list[str], capture: "Capture", out: Path | None) -> "Capture":
+def _run_recipe(name: str, overrides: list[str], capture: "Settings", out: Path | None) -> "Settings":
     from paritycheck.paired.recipe.load import load_recipe
     from paritycheck.paired.run import run_recipe
 
@@ -76,7 +76,7 @@ def _run_recipe(name: str, overrides: list[str], capture: "Capture", out: Path |
     return capture
 
 
-def _save_command(capture: "Capture", command: list[str]) -> None:
+def _save_command(capture: "Settings", command: list[str]) -> None:
     """So that a finding can say how to capture the same run with more values."""
     from paritycheck.dump.schema import COMMAND_FILE
 
@@ -87,7 +87,7 @@ def _save_command(capture: "Capture", command: list[str]) -> None:
     Path(capture.out, COMMAND_FILE).write_text(text, encoding="utf-8", errors="replace")
 
 
-def _run_command(command: list[str], capture: "Capture") -> int:
+def _run_command(command: list[str], capture: "Settings") -> int:
     """Run it as a shell would: on our terminal, with our open files, and hearing the signals that we get."""
     from paritycheck.hooks.boot.launch import environment
 
@@ -116,7 +116,7 @@ def _in_foreground() -> bool:
         return False
 
 
-def _conclude(capture: "Capture", code: int) -> None:
+def _conclude(capture: "Settings", code: int) -> None:
     from paritycheck.commands.captured import nothing_captured, summary, warnings
     from paritycheck.dump.reader import open_dump
 

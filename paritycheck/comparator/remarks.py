@@ -12,7 +12,8 @@ from paritycheck.comparator.pairing.samples import Step
 from paritycheck.comparator.pairing.sides import Sides
 from paritycheck.comparator.sharding.ranks import Sharded
 from paritycheck.dump.reader import Dump
-from paritycheck.dump.schema import OUTPUT_SITE, RECIPE_FILE
+from paritycheck.dump.schema import RECIPE_FILE
+from paritycheck.dump.sites import OUTPUT
 from paritycheck.families.registry import family_of
 from paritycheck.result import Coverage
 
@@ -127,5 +128,5 @@ def failures(sides: tuple[str, str], judgement: Judgement, runs: Sequence[tuple[
 
 
 def output_doubts(groups: Sequence[Group]) -> tuple[str, ...]:
-    unseen = sum(len(group.pairs) for group in groups if OUTPUT_SITE not in group.plan.sites)
+    unseen = sum(len(group.pairs) for group in groups if OUTPUT not in group.plan.sites)
     return (f"The DiT's output could not be compared in {unseen} rows",) if unseen else ()

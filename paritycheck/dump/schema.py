@@ -16,8 +16,6 @@ COMMAND_FILE = "command.json"
 WHOLE, CAPPED, INCOMPLETE = ".ok", ".capped", ".incomplete"
 STATUS_STEM = "status"
 
-LATENT_SITE = "input.hidden_states"
-OUTPUT_SITE = "output"
 
 Side = Literal["train", "rollout"]
 Scalar = bool | int | float | str | None

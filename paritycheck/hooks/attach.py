@@ -1,9 +1,10 @@
-"""Capture from inside a program."""
+"""Settings from inside a program."""
 
 import gc
 import os
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -11,7 +12,7 @@ import psutil
 
 from paritycheck.errors import InputError
 from paritycheck.hooks.boot.launch import prepare
-from paritycheck.hooks.boot.settings import DEFAULT_BUDGET, Capture
+from paritycheck.hooks.boot.settings import DEFAULT_BUDGET, Settings
 
 if TYPE_CHECKING:
     import torch
@@ -50,35 +51,46 @@ def attach(
     The options are those of `paritycheck dump`. A process has one capture: if it has begun, by an earlier `attach` or
     under `paritycheck dump`, the model joins it, and only `side` and `taps` apply.
     """
-    from dataclasses import replace
-
     import torch
 
-    from paritycheck.hooks import install
-    from paritycheck.hooks.capture import process, state
-    from paritycheck.hooks.frameworks import taps as taps_module
-    from paritycheck.hooks.model import instances
-    from paritycheck.hooks.recorder import compiled, discovery
+    from paritycheck.hooks.capture.current import active
+    from paritycheck.hooks.capture.process import place_in_job
+    from paritycheck.hooks.frameworks.taps import install as install_taps
+    from paritycheck.hooks.install import start
+    from paritycheck.hooks.model.instances import find_held
+    from paritycheck.hooks.recorder.compiled import cover, unwrap
+    from paritycheck.hooks.recorder.discovery import watch
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"attach needs a torch.nn.Module, not a {type(model).__name__}. Give it the DiT itself.")
     lists = [(given,) if isinstance(given, str) else tuple(given) for given in (taps, sites, ops)]
-    asked = Capture("", side, values, taps=lists[0], sites=lists[1], rows=rows, budget=budget, ops=lists[2])
-    capture = state.capture()
+    asked = Settings("", side, values, taps=lists[0], sites=lists[1], rows=rows, budget=budget, ops=lists[2])
+    capture = active()
     if capture is None:
         # The side is this model's own: another may be attached as the other side.
-        folder = _folder(None if out is None else Path(out), shared=process.place_in_job()[1] > 1)
-        capture = replace(asked, out=str(folder), side=None)
-        install.start(capture, discover=False)
+        folder = _folder(None if out is None else Path(out), shared=place_in_job()[1] > 1)
+        capture = start(replace(asked, out=str(folder), side=None), discover=False)
     else:
-        taps_module.install(asked.taps)
-    instance = discovery.watch(compiled.unwrap(model))
+        install_taps(capture, asked.taps)
+    instance = watch(capture, unwrap(model))
     instance.side = side or instance.side
-    compiled.cover(model)
+    cover(model)
     for candidate in gc.get_objects():
         if issubclass(type(candidate), torch.optim.Optimizer):
-            instances.find_held(candidate)
-    return Path(capture.out)
+            find_held(capture, candidate)
+    return Path(capture.settings.out)
+
+
+def detach() -> Path | None:
+    """End this process's capture, and take its hooks away. Returns the dump's folder, or None if there was no capture.
+
+    What was recorded stays a whole dump. A later `attach` begins a new capture, in a new folder.
+    """
+    from paritycheck.hooks.capture.current import activate, active
+
+    capture = active()
+    activate(None)
+    return None if capture is None else Path(capture.settings.out)
 
 
 def tap(name: str, tensor: "torch.Tensor") -> "torch.Tensor":

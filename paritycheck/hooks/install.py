@@ -1,38 +1,25 @@
 """Put every hook in place, once torch is there."""
 
-import functools
-from typing import Any
-
-import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-from paritycheck.hooks.boot.settings import Capture
-from paritycheck.hooks.capture import state
-from paritycheck.hooks.engines.sglang import steps
+from paritycheck.hooks.boot.imports import ImportWatcher
+from paritycheck.hooks.boot.settings import Settings
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import activate
+from paritycheck.hooks.engines.registry import engines_for
 from paritycheck.hooks.frameworks import taps
-from paritycheck.hooks.model import instances
-from paritycheck.hooks.recorder import compiled, discovery
+from paritycheck.hooks.recorder import compiled, discovery, updates
 
 
-@functools.cache
-def _hook_torch() -> None:
-    add_param_group = torch.optim.Optimizer.add_param_group
-
-    @functools.wraps(add_param_group)
-    def add_and_match(self: Any, *args: Any, **kwargs: Any) -> None:
-        add_param_group(self, *args, **kwargs)
-        instances.find_held(self)
-
-    torch.optim.Optimizer.add_param_group = add_and_match  # type: ignore[method-assign]
-    register_optimizer_step_post_hook(instances.after_step)
-    compiled.install()
-    steps.install()
-
-
-def start(capture: Capture, discover: bool) -> None:
+def start(settings: Settings, discover: bool, imports: ImportWatcher | None = None) -> Capture:
     """Begin this process's capture. Without `discover`, only the models given to `attach` are recorded."""
-    state.begin(capture)
-    _hook_torch()
-    taps.install(capture.taps)
+    capture = Capture(settings, imports or ImportWatcher())
+    activate(capture)
+    capture.open_folder()
+    updates.install(capture)
+    compiled.install(capture)
+    capture.engines = engines_for(capture)
+    for engine in capture.engines:
+        engine.install()
+    taps.install(capture, settings.taps)
     if discover:
-        discovery.install()
+        discovery.install(capture)
+    return capture

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from paritycheck.errors import InputError
 from paritycheck.hooks.boot.launch import prepare
-from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.boot.settings import Settings
 from paritycheck.paired.engine.client import RunningEngine, start_engine
 from paritycheck.paired.recipe.load import changed, recipe_text, settings_of
 from paritycheck.paired.recipe.schema import Recipe
@@ -77,8 +77,8 @@ def align_recipe(
             changes += made
 
 
-def _capture(out: Path) -> Capture:
-    return Capture(out=str(prepare(out)))
+def _capture(out: Path) -> Settings:
+    return Settings(out=str(prepare(out)))
 
 
 def next_recipe(recipe: Recipe, findings: Sequence[Finding], tried: Sequence[Recipe]) -> tuple[Recipe, list[Change]]:

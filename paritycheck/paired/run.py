@@ -9,7 +9,7 @@ from pathlib import Path
 
 from paritycheck.dump import schema
 from paritycheck.hooks.boot.launch import environment
-from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.boot.settings import Settings
 from paritycheck.paired.children import Child, child, common_environment
 from paritycheck.paired.engine.client import LOGS, RunningEngine, count_records, require_records, start_engine
 from paritycheck.paired.mailbox import READY, START, TrainerStart, post, receive
@@ -21,14 +21,14 @@ Say = Callable[[str], None]
 _STEP_FUNCTION = "paritycheck.paired.trainer.step:sde_step_with_logprob"
 
 
-def run_recipe(recipe: Recipe, capture: Capture, say: Say) -> None:
+def run_recipe(recipe: Recipe, capture: Settings, say: Say) -> None:
     if recipe.model:
         say(f"Finding {recipe.model}")
     with start_engine(recipe, capture) as engine:
         run_trainer(engine, recipe, capture, say)
 
 
-def run_trainer(engine: RunningEngine, recipe: Recipe, capture: Capture, say: Say) -> None:
+def run_trainer(engine: RunningEngine, recipe: Recipe, capture: Settings, say: Say) -> None:
     """Train against a running engine. The trainer's records go to `capture.out`, which may be the engine's."""
     assert engine.serves(recipe)
     out = Path(capture.out)

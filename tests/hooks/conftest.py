@@ -1,6 +1,6 @@
 import pytest
 
-from paritycheck.hooks.capture import state
+from paritycheck import detach
 
 
 @pytest.fixture
@@ -12,5 +12,5 @@ def out(tmp_path):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     yield tmp_path / "dump"
-    state.end()
+    detach()
     torch.set_num_threads(threads)

@@ -7,7 +7,7 @@ import pytest
 
 import paritycheck
 from paritycheck.hooks.boot.launch import prepare
-from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.boot.settings import Settings
 from paritycheck.paired.engine.client import RunningEngine, start_engine
 from paritycheck.paired.recipe.load import changed, load_recipe
 from paritycheck.paired.run import run_trainer
@@ -25,7 +25,7 @@ class Bench:
     def train(self, *overrides):
         out = prepare(self.folder / f"trainer-{next(self.numbers)}")
         recipe = changed(self.engine.recipe, overrides)
-        run_trainer(self.engine, recipe, Capture(out=str(out), values=self.values), say=print)
+        run_trainer(self.engine, recipe, Settings(out=str(out), values=self.values), say=print)
         return self.engine.out, out
 
     def compare(self, *overrides):
@@ -45,7 +45,7 @@ def bench(tmp_path_factory):
     @contextmanager
     def start(name, *overrides, values="boundary"):
         folder = tmp_path_factory.mktemp(name)
-        capture = Capture(out=str(prepare(folder / "engine")), values=values)
+        capture = Settings(out=str(prepare(folder / "engine")), values=values)
         with start_engine(load_recipe(name, overrides), capture) as engine:
             yield Bench(engine, folder, values, itertools.count())
 

@@ -10,15 +10,16 @@ import torch
 import torch.distributed as dist
 import trainer
 
-from paritycheck.hooks.capture import state
+from paritycheck.hooks.capture.current import active
+from paritycheck.hooks.install import start
 
 
 def main(work, cases):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    capture = state.capture()
+    settings = active().settings
     for case in cases:
-        state.begin(replace(capture, out=str(Path(capture.out, case))))
+        start(replace(settings, out=str(Path(settings.out, case))), discover=True)
         torch.manual_seed(0)
         trajectories = torch.load(work / f"rollout-{case if case in ('merge', 'off') else 'dynamic'}.pt")
         getattr(faults, case, trainer.Trainer)(work).run(trajectories, off_policy=case == "clean")

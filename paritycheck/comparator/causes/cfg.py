@@ -11,7 +11,7 @@ from paritycheck.comparator.evidence.case import Case, rounding_level, size_of
 from paritycheck.comparator.evidence.log_probs import guidance_weights
 from paritycheck.comparator.judging.steps import GUIDED, StepPair
 from paritycheck.comparator.pairing.rows import Pair, Row
-from paritycheck.dump.schema import OUTPUT_SITE
+from paritycheck.dump.sites import OUTPUT
 from paritycheck.numerics.casts import relative_distance, round_numbers
 from paritycheck.numerics.dtypes import cast, same_bits, short, widen
 from paritycheck.result import Cause, Finding
@@ -50,9 +50,7 @@ def explain(case: Case, step: StepPair, outputs_equal: bool) -> Finding | None:
             else None
         )
     pairs = list({tuple(pair.right.input_digests().values()): pair for pair in step.pairs}.values())
-    outputs = [
-        [row.values(OUTPUT_SITE) for row in rows] for rows in zip(*((p.left, p.right) for p in pairs), strict=True)
-    ]
+    outputs = [[row.values(OUTPUT) for row in rows] for rows in zip(*((p.left, p.right) for p in pairs), strict=True)]
     branches = [[one.reshape(-1) for one in side if one is not None and one.size == guided[0].size] for side in outputs]
     if not len(branches[0]) == len(branches[1]) == 2:
         summary = "The DiT outputs are equal, and what the step is given differs."

@@ -16,7 +16,7 @@ from paritycheck.comparator.judging.steps import DRAWN, NEXT, StepPair
 from paritycheck.comparator.judging.tally import Group
 from paritycheck.comparator.pairing.partners import Judgement
 from paritycheck.comparator.pairing.rows import Pair
-from paritycheck.dump.schema import OUTPUT_SITE
+from paritycheck.dump.sites import OUTPUT
 from paritycheck.result import Finding
 
 
@@ -45,7 +45,7 @@ def diagnose(
 
 def _output_unequal(group: Group) -> bool:
     unequal = np.flatnonzero(group.plan.at_boundary & ~group.equal)
-    return any(group.plan.sites[index].startswith(OUTPUT_SITE) for index in unequal)
+    return any(group.plan.sites[index].startswith(OUTPUT) for index in unequal)
 
 
 def _only_scores(step: StepPair) -> bool:

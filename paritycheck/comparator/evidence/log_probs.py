@@ -21,7 +21,7 @@ from paritycheck.comparator.judging.steps import (
 )
 from paritycheck.comparator.pairing.rows import Pair, Row
 from paritycheck.comparator.pairing.samples import Step
-from paritycheck.dump.schema import OUTPUT_SITE
+from paritycheck.dump.sites import OUTPUT
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result import Gap, LogProb, StepGap
 
@@ -106,7 +106,7 @@ def _derive(pairs: Sequence[Pair], branches: dict[Row, list[Row]], steps: Sequen
 
 
 def _outputs(rows: Sequence[Row], size: int) -> np.ndarray | None:
-    outputs = [row.values(OUTPUT_SITE) for row in rows]
+    outputs = [row.values(OUTPUT) for row in rows]
     columns = [widen(output).reshape(-1) for output in outputs if output is not None and output.size == size]
     return np.stack(columns, axis=1) if len(columns) == len(rows) else None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from paritycheck.comparator.evidence.views import Unit, View
 from paritycheck.dump.reader import Stored
-from paritycheck.dump.schema import OUTPUT_SITE
+from paritycheck.dump.sites import OUTPUT
 
 MODEL = "model"
 
@@ -23,7 +23,7 @@ class Root:
 
     @property
     def site(self) -> str:
-        return self.unit.path or (MODEL if self.child else OUTPUT_SITE)
+        return self.unit.path or (MODEL if self.child else OUTPUT)
 
 
 def unequal_inputs(view: View) -> list[int]:

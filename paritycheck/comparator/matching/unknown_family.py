@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from paritycheck.comparator.pairing.rows import Pair, Row
-from paritycheck.dump.schema import OUTPUT_SITE
+from paritycheck.dump.sites import OUTPUT
 
 
 def discover_renames(pairs: Sequence[Pair]) -> dict[str, str]:
@@ -33,7 +33,7 @@ def untrusted_sites(pairs: Sequence[Pair], slots: dict[str, tuple[int, int]]) ->
         a, b = slots[site]
         return [p.left.event.tensor(p.left.index, a).equals(p.right.event.tensor(p.right.index, b)) for p in pairs]
 
-    output_exact = OUTPUT_SITE in slots and all(exact(OUTPUT_SITE))
+    output_exact = OUTPUT in slots and all(exact(OUTPUT))
     untrusted = set()
     for site, (a, b) in slots.items():
         ours, theirs = left.event.layout.slots[a], right.event.layout.slots[b]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from paritycheck.dump.schema import WHOLE
 from paritycheck.errors import InputError
-from paritycheck.hooks.boot.settings import Capture, encode
-from paritycheck.hooks.boot.startup import VARIABLE
+from paritycheck.hooks.boot.settings import Settings, encode
+from paritycheck.hooks.boot.variable import VARIABLE
 
 SITE = Path(__file__).resolve().parent / "site"
 
@@ -27,7 +27,7 @@ def prepare(out: Path | None) -> Path:
     return path
 
 
-def environment(capture: Capture) -> dict[str, str]:
+def environment(settings: Settings) -> dict[str, str]:
     """The variables to add to a child's environment."""
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", str(SITE))]
-    return {VARIABLE: encode(capture), "PYTHONPATH": os.pathsep.join([str(SITE), *others])}
+    return {VARIABLE: encode(settings), "PYTHONPATH": os.pathsep.join([str(SITE), *others])}

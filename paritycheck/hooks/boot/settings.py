@@ -10,7 +10,7 @@ DEFAULT_BUDGET = 8 << 30
 
 
 @dataclass(frozen=True)
-class Capture:
+class Settings:
     # The dump's folder, as an absolute path.
     out: str
     side: Literal["train", "rollout"] | None = None
@@ -43,13 +43,13 @@ class Capture:
                 raise InputError(f"tap {tap!r} names no function. Give MODULE:FUNCTION, such as sde:sde_step.")
 
 
-def encode(capture: Capture) -> str:
+def encode(settings: Settings) -> str:
     # Start-up looks for a tapped module's name in this text, so the name must not be escaped.
-    return json.dumps(asdict(capture), ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(asdict(settings), ensure_ascii=False, separators=(",", ":"))
 
 
-def decode(text: str) -> Capture:
+def decode(text: str) -> Settings:
     fields = json.loads(text)
     for name in ("taps", "models", "sites", "ops"):
         fields[name] = tuple(fields.get(name, ()))
-    return Capture(**fields)
+    return Settings(**fields)

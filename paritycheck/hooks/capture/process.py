@@ -13,13 +13,13 @@ import torch
 
 from paritycheck.dump.fingerprints import DIGEST
 from paritycheck.dump.schema import Process, Scalar
-from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.boot.settings import Settings
 
 _LIBRARIES = ("diffusers", "peft", "sglang", "transformers", "triton")
 _VARIABLES = ("MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE")
 
 
-def describe(capture: Capture) -> Process:
+def describe(settings: Settings) -> Process:
     """What is known when torch has just been imported."""
     return Process(
         digest=DIGEST,
@@ -30,8 +30,8 @@ def describe(capture: Capture) -> Process:
         command=tuple(word.encode(errors="replace").decode() for word in sys.orig_argv),
         started=time.time_ns(),
         libraries={"python": sys.version.split()[0], "torch": str(torch.__version__)},
-        values=capture.values,
-        site_filter=capture.sites,
+        values=settings.values,
+        site_filter=settings.sites,
     )
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritycheck.hooks.boot.startup import KNOWN_TAPS, when_imported
-from paritycheck.hooks.capture.state import current, fail, guarded, note
+from paritycheck.hooks.boot.known_taps import KNOWN_TAPS
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import current, fail, guarded, note
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import scalar
 from paritycheck.hooks.tensors.sheet import Sheet
@@ -35,8 +36,6 @@ _RESULTS = {
     "mean": ("prev_sample_mean", "mean"),
     "std": ("std_dev_t", "std", "noise_std_dev"),
 }
-# Taps asked for whose function has not been wrapped yet.
-_waiting: set[str] = set()
 
 
 def _pick(values: Mapping[str, Any], names: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
@@ -89,8 +88,8 @@ def _schedule(arguments: Mapping[str, Any], known: dict[str, Any], batch: int) -
 
 @guarded
 def _before(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[Any], None] | None:
-    state = current()
-    if state is None or torch._C._current_graph_task_id() != -1 or not state.has_room():
+    capture = current()
+    if capture is None or torch._C._current_graph_task_id() != -1 or not capture.has_room():
         return None
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
@@ -104,8 +103,8 @@ def _before(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> 
     if not (isinstance(sample, Tensor) and isinstance(output, Tensor) and sample.dim() and len(sample)):
         fail(f"the tap {name} has no tensors called sample and model_output; tap another function, or use tap()")
         return None
-    state.settle(sample.device, state.capture.rows)
-    sheet: Sheet = open_step(state, len(sample), sample, state.process.row_fraction)
+    capture.settle(sample.device, capture.settings.rows)
+    sheet: Sheet = open_step(capture, len(sample), sample, capture.process.row_fraction)
     with unobserved():
         schedule = _schedule(arguments, known, len(sample))
     add_tensors(sheet, {"sample": sample, "model_output": output, **schedule})
@@ -141,7 +140,7 @@ def _tapped(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @guarded
-def _wrap(tap: str, module: ModuleType) -> None:
+def _wrap(capture: Capture, tap: str, module: ModuleType) -> None:
     *owners, name = tap.partition(":")[2].split(".")
     owner: Any = module
     for part in owners:
@@ -151,26 +150,31 @@ def _wrap(tap: str, module: ModuleType) -> None:
         if tap not in KNOWN_TAPS and module is not sys.modules["__main__"]:
             note(f"The tap {tap} was not set: {module.__name__} has no such function.")
         return
-    _waiting.discard(tap)
+    capture.waiting_taps.discard(tap)
     if hasattr(function, "_paritycheck_tap"):
         return
     stored = inspect.getattr_static(owner, name, None)
     if isinstance(stored, staticmethod | classmethod):
-        setattr(owner, name, type(stored)(_tapped(tap.replace(":", "."), stored.__func__)))
+        capture.patch(owner, name, type(stored)(_tapped(tap.replace(":", "."), stored.__func__)))
         return
     wrapper = _tapped(tap.replace(":", "."), function)
-    setattr(owner, name, wrapper)
-    # Modules that imported it before now, or that define what this one only passes on.
+    capture.patch(owner, name, wrapper)
+    _rebind(function, wrapper)
+    capture.undo.callback(_rebind, wrapper, function)
+
+
+def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
+    """Reach the modules that have imported a function, or that define what the tapped one only passes on."""
     modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
     spaces = [object.__getattribute__(module, "__dict__") for module in modules]
     # In a spawned child, the main script's functions see another dictionary than its module has.
-    for names in (*spaces, getattr(function, "__globals__", {})):
-        names.update({alias: wrapper for alias, value in list(names.items()) if value is function})
+    for names in (*spaces, getattr(inspect.unwrap(old), "__globals__", {})):
+        names.update({alias: new for alias, value in list(names.items()) if value is old})
 
 
-def tap_scripts() -> None:
+def tap_scripts(capture: Capture) -> None:
     """Wrap functions that no import announces: those of the main script, or of a file loaded by its path."""
-    for tap in list(_waiting):
+    for tap in list(capture.waiting_taps):
         wanted = tap.partition(":")[0]
         main = sys.modules["__main__"]
         if wanted in (
@@ -178,13 +182,13 @@ def tap_scripts() -> None:
             Path(getattr(main, "__file__", None) or "").stem,
             getattr(main.__spec__, "name", None),
         ):
-            _wrap(tap, main)
+            _wrap(capture, tap, main)
         elif wanted in sys.modules and not getattr(sys.modules[wanted].__spec__, "_initializing", False):
-            _wrap(tap, sys.modules[wanted])
+            _wrap(capture, tap, sys.modules[wanted])
 
 
-def install(taps: tuple[str, ...]) -> None:
-    _waiting.update(taps)
+def install(capture: Capture, taps: tuple[str, ...]) -> None:
+    capture.waiting_taps.update(taps)
     for tap in dict.fromkeys((*taps, *KNOWN_TAPS)):
         if not tap.startswith("__main__:"):
-            when_imported(tap.partition(":")[0], functools.partial(_wrap, tap))
+            capture.imports.when_imported(tap.partition(":")[0], functools.partial(_wrap, capture, tap))

@@ -9,12 +9,13 @@ from typing import Any
 from torch import nn
 
 from paritycheck.dump.schema import Lora, Module, Scalar
-from paritycheck.hooks.boot.settings import Capture
-from paritycheck.hooks.engines.sglang.names import Names, diffusers_names
+from paritycheck.dump.sites import argument_site
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.engines.protocol import LoraLayer, Names
 from paritycheck.hooks.model.attributes import Attributes, settings_of
-from paritycheck.hooks.model.lora import Kind, kind_of
-from paritycheck.hooks.model.signature import Signature, signature_of
+from paritycheck.hooks.model.lora import lora_layer
 from paritycheck.hooks.tensors.nested import ancestry, qualified
+from paritycheck.hooks.tensors.signature import Signature, forward_signature
 
 # The attributes under which wrappers hold the module that they stand in for.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -30,12 +31,11 @@ class Node:
     native: str
     signature: Signature
     cls: str
-    lora_kind: Kind | None = None
-    lora_layer: Any = None
+    adapter: LoraLayer | None = None
     # The attribute that a call goes through; None where no call can be seen.
     entry: str | None = "forward"
     compiled: bool = False
-    # sglang's linears return their bias beside their output.
+    # An engine's linears may return their bias beside their output.
     returns_bias: bool = False
     children: list["Node"] = field(default_factory=list)
     # Its site name, or several for a fused projection.
@@ -76,31 +76,31 @@ class Tree:
     """It holds the DiT itself weakly, so that capture keeps no model alive."""
 
     def __init__(self, model: Any, capture: Capture) -> None:
+        self._engines, settings = capture.engines, capture.settings
         self.nodes: list[Node] = []
         self._seen: set[int] = {id(model)}
         self._children: list[dict[str, Any]] = []
         self._known_children: list[tuple[Any, ...]] = []
         proxy = weakref.proxy(model)
-        self.root = Node(proxy, proxy, "", signature_of(type(model)), qualified(type(model)), entry=None)
+        self.root = Node(proxy, proxy, "", forward_signature(type(model).forward), qualified(type(model)), entry=None)
         self.nodes.append(self.root)
         self._add_children(self.root, model, visible=True)
-        self.names = Names()
-        if loaded := vars(model).get("reverse_param_names_mapping"):
-            self.names = diffusers_names((node.native for node in self.nodes), loaded, model.param_names_mapping)
+        natives = [node.native for node in self.nodes]
+        self.names = next(filter(None, (engine.names(model, natives) for engine in self._engines)), Names())
         for node in self.nodes:
             node.paths = self.names.fused.get(node.native) or (self.names.modules.get(node.native, node.native),)
             node.settings = settings_of(node.base)
-            node.traces_ops = _matches(node, capture.ops)
-            node.recorded = not capture.sites or node.traces_ops or _matches(node, capture.sites)
+            node.traces_ops = _matches(node, settings.ops)
+            node.recorded = not settings.sites or node.traces_ops or _matches(node, settings.sites)
             node.path, node.fused = node.paths[0], len(node.paths) > 1
             if node.recorded and not node.fused and node.signature.positional:
-                node.first_argument = f"{node.path}({node.signature.positional[0]})"
+                node.first_argument = argument_site(node.path, node.signature.positional[0])
         self.watched = [node for node in self.nodes if node.entry]
-        self.adapted = [node for node in self.nodes if node.lora_kind]
+        self.adapted = {node: node.adapter for node in self.nodes if node.adapter}
         self.watched += [
             Node(unit, unit, node.native, node.signature, node.cls, owner=node)
-            for node in self.adapted
-            for unit in node.lora_layer.modules()
+            for node, adapter in self.adapted.items()
+            for unit in adapter.layer.modules()
             if node.entry and unit is not node.module and "FSDPModule" in ancestry(type(unit))
         ]
         self.tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
@@ -129,20 +129,20 @@ class Tree:
         base = module
         while (inner := _wrapped(base)) is not None:
             base = inner
-        node = Node(module, base, native, signature_of(type(base)), "")
-        if kind := kind_of(base):
-            node.lora_kind, node.lora_layer = kind, base
+        node = Node(module, base, native, forward_signature(type(base).forward), "")
+        node.adapter = lora_layer(base, self._engines)
+        if node.adapter:
             for part in base.modules():
                 self._remember(part)
-            while kind_of(node.base):
+            while lora_layer(node.base, self._engines):
                 node.base = node.base.base_layer
         node.cls = qualified(type(node.base))
-        node.returns_bias = bool(ancestry(type(node.base)) & {"LinearBase", "WeightOnlyFP8Linear"})
+        node.returns_bias = any(engine.returns_bias(type(node.base)) for engine in self._engines)
         compiled = _compiled_entry(module)
         node.compiled = compiled is not None
         node.entry = (compiled or "forward") if visible and not isinstance(base, _CONTAINERS) else None
         self.nodes.append(node)
-        if not kind:
+        if not node.adapter:
             self._add_children(node, base, visible and not compiled)
         return node
 

@@ -9,8 +9,8 @@ from torch.nn import Parameter
 
 from paritycheck.dump.fingerprints import digest
 from paritycheck.dump.schema import Weight
-from paritycheck.hooks.capture.state import State, note
-from paritycheck.hooks.model import lora
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import note
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.tensors import device
 from paritycheck.hooks.tensors.kept import Kept
@@ -20,8 +20,8 @@ from paritycheck.hooks.tensors.nested import ancestry, dtype_name, plain
 _HALVES = (torch.bfloat16, torch.float16)
 _PROBE = 64
 _MAX_FACTS = 1 << 15
-# A weight's casts, round trips and whether it is zero, by its digest and dtype.
-_facts: dict[tuple[str, torch.dtype], tuple[dict[str, str], dict[str, str], bool]] = {}
+# A weight's casts, its round trips and whether it is zero.
+Facts = tuple[dict[str, str], dict[str, str], bool]
 
 
 def versions(tree: Tree) -> list[object]:
@@ -47,7 +47,7 @@ def _digest(tensor: Tensor) -> str:
     return f"{digest(memory(host)):016x}"
 
 
-def _find_facts(tensor: Tensor) -> tuple[dict[str, str], dict[str, str], bool]:
+def _find_facts(tensor: Tensor) -> Facts:
     if not tensor.is_floating_point() or tensor.dtype.itemsize == 1:
         return {}, {}, False
     casts, round_trips = {"float32": _digest(tensor.float())}, {}
@@ -70,13 +70,13 @@ def _parts(node: Node, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]
 class Reading:
     """One pass over the weights, made while a call runs."""
 
-    def __init__(self, state: State, tree: Tree) -> None:
-        self._state = state
+    def __init__(self, capture: Capture, tree: Tree) -> None:
+        self._capture = capture
         self._tree = tree
         self._found: dict[Node, dict[tuple[str, str], Weight]] = {}
         self._entered: set[Node] = set()
-        self._kept = Kept(state)
-        self._room = state.budget.room_for_values // 2
+        self._kept = Kept(capture)
+        self._room = capture.budget.room_for_values // 2
 
     def enter(self, node: Node) -> None:
         if node.owner is not None:
@@ -101,8 +101,8 @@ class Reading:
         found = self._found.setdefault(node, {})
         tensors = {**node.base._parameters, **node.base._buffers}
         with unobserved():
-            if node.lora_kind:
-                tensors |= lora.factors(node.lora_kind, node.lora_layer)
+            if node.adapter:
+                tensors |= node.adapter.factors()
             for name, given in tensors.items():
                 # Outside its own forward a DTensor is a shard of the master weight, and hooks gather nothing.
                 if given is None or (not running and "DTensor" in ancestry(type(given))):
@@ -115,13 +115,13 @@ class Reading:
                     found[path, known_as] = self._weight(path, known_as, dense(part), name in node.base._buffers)
 
     def _weight(self, module: str, name: str, tensor: Tensor, buffer: bool) -> Weight:
-        raw = _digest(tensor)
-        if (raw, tensor.dtype) not in _facts:
-            if len(_facts) >= _MAX_FACTS:
-                _facts.clear()
-            _facts[raw, tensor.dtype] = _find_facts(tensor)
-        casts, round_trips, zero = _facts[raw, tensor.dtype]
-        if self._state.capture.values == "all" and self._kept.lacks(int(raw, 16)):
+        raw, facts = _digest(tensor), self._capture.weight_facts
+        if (raw, tensor.dtype) not in facts:
+            if len(facts) >= _MAX_FACTS:
+                facts.clear()
+            facts[raw, tensor.dtype] = _find_facts(tensor)
+        casts, round_trips, zero = facts[raw, tensor.dtype]
+        if self._capture.settings.values == "all" and self._kept.lacks(int(raw, 16)):
             self._keep(int(raw, 16), tensor)
         return Weight(
             module=module,
@@ -145,5 +145,5 @@ class Reading:
 
     def write(self) -> str:
         weights = tuple(weight for node in self._tree.nodes for weight in self._found.get(node, {}).values())
-        with self._state.lock:
-            return self._state.writer.weights(weights, self._kept.values)
+        with self._capture.lock:
+            return self._capture.writer.weights(weights, self._kept.values)

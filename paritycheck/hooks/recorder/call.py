@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paritycheck.dump import sites
 from paritycheck.hooks.capture import process
-from paritycheck.hooks.capture.state import State, fail, guarded, note
-from paritycheck.hooks.engines.sglang import context
-from paritycheck.hooks.model import lora
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import fail, guarded, note
+from paritycheck.hooks.engines.protocol import row_fraction
 from paritycheck.hooks.model.instances import Instance
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.model.weights import Reading, versions
@@ -16,16 +17,16 @@ from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import dtype_name, named_scalars, named_tensors, plain
 from paritycheck.hooks.tensors.sheet import Sheet
 
-# What a module's exit needs from its entry: the suffix of a repeated call, and a fused projection's arguments.
-Entered = tuple[str, dict[str, Any]]
-_FIRST_TIME: Entered = ("", {})
+# What a module's exit needs from its entry: which of its calls this is, and a fused projection's arguments.
+Entered = tuple[int, dict[str, Any]]
+_FIRST_TIME: Entered = (1, {})
 
 
 def boundary_inputs(arguments: dict[str, Any]) -> list[tuple[str, Tensor]]:
     """The call's tensors, the latent first. Empty if there is no latent."""
-    inputs = [pair for name, value in arguments.items() for pair in named_tensors(f"input.{name}", value)]
+    inputs = [pair for name, value in arguments.items() for pair in named_tensors(sites.input_site(name), value)]
     floating = [index for index, (_, tensor) in enumerate(inputs) if tensor.is_floating_point() and tensor.dim()]
-    named = [index for index in floating if inputs[index][0].partition("[")[0] == "input.hidden_states"]
+    named = [index for index in floating if sites.without_item(inputs[index][0]) == sites.LATENT]
     if not floating:
         return []
     return [inputs.pop((named or floating)[0]), *inputs]
@@ -38,45 +39,53 @@ def autocast_dtype(device: torch.device) -> str | None:
 def _rng_state(device: torch.device) -> list[bytes]:
     with unobserved():
         states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-        return [state.numpy().tobytes() for state in states]
+        return [capture.numpy().tobytes() for capture in states]
 
 
 def _adapters(tree: Tree) -> tuple[str, ...] | None:
     if not tree.adapted:
         return None
-    names = {name for node in tree.adapted if node.lora_kind for name in lora.adapters(node.lora_kind, node.lora_layer)}
+    names = {name for adapter in tree.adapted.values() for name in adapter.adapters()}
     return tuple(sorted(names))
+
+
+def _engine_fields(capture: Capture, cls: type) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for engine in capture.engines:
+        own = engine.owns(cls)
+        fields |= engine.circumstances(own) | ({"side": "rollout"} if own else {})
+    return fields
 
 
 class Call:
     def __init__(
         self,
-        state: State,
+        capture: Capture,
         instance: Instance,
         tree: Tree,
         arguments: dict[str, Any],
         inputs: list[tuple[str, Tensor]],
         compiled: bool,
     ) -> None:
-        self.state, self.instance, self.tree = state, instance, tree
+        self.capture, self.instance, self.tree = capture, instance, tree
         latent = plain(inputs[0][1])
         assert latent is not None
         self._device = latent.device
-        self._parallel = context.parallel()
-        state.settle(self._device, context.row_fraction(state, self._parallel))
-        self.sheet = Sheet(state, len(latent), latent, state.process.row_fraction)
+        self._parallel = {axis: part for engine in capture.engines for axis, part in engine.parallel().items()}
+        capture.settle(self._device, row_fraction(capture.settings.rows, self._parallel))
+        self.sheet = Sheet(capture, len(latent), latent, capture.process.row_fraction)
         self._arguments = named_scalars(arguments)
         self._flags = process.flags(self._device)
-        side = context.side_of(tree.root.module)
-        self._fields: dict[str, Any] = context.circumstances(is_engine=side is not None) | {
-            "side": instance.side or state.capture.side or side,
+        self._fields: dict[str, Any] = _engine_fields(capture, tree.root.module.__class__)
+        self._fields |= {
+            "side": instance.side or capture.settings.side or self._fields.get("side"),
             "instance": instance.number,
             "held": bool(instance.optimizers),
             "adapters": _adapters(tree),
             "autocast": autocast_dtype(self._device),
             "compiled": compiled,
         }
-        self._keep = state.capture.values == "all"
+        self._keep = capture.settings.values == "all"
         self._counts: dict[Node, int] = {}
         self._taps: dict[str, int] = {}
         # Modules that have returned, and whose forward hooks are still to run.
@@ -84,12 +93,16 @@ class Call:
         self.tracing_ops = False
         # On a GPU a write through `.data` leaves no trace, so weights are also read again wherever one is likely.
         self._weights_key = (
-            (state, tree, state.optimizer_steps, torch.is_grad_enabled(), compiled, versions(tree)),
-            (self._fields.get("request"), self._fields["adapters"], [node.lora_layer.merged for node in tree.adapted]),
+            (capture.writer, tree, capture.optimizer_steps, torch.is_grad_enabled(), compiled, versions(tree)),
+            (
+                self._fields.get("request"),
+                self._fields["adapters"],
+                [each.layer.merged for each in tree.adapted.values()],
+            ),
         )
         known = instance.weights is not None and instance.weights[1] == self._weights_key
         self._weights_id = instance.weights[0] if known and instance.weights else None
-        self.reading = Reading(state, tree) if self.sheet.rows and not known else None
+        self.reading = Reading(capture, tree) if self.sheet.rows and not known else None
         for site, tensor in inputs:
             self.sheet.add(site, "input", "", tensor, keep=True)
         if self.reading and not compiled:
@@ -103,20 +116,19 @@ class Call:
         try:
             if self.reading:
                 self.reading.enter(node)
-            if node.owner is not None or self.state.stopped:
+            if node.owner is not None or self.capture.stopped:
                 return None
             count = self._counts[node] = self._counts.get(node, 0) + 1
-            if node.lora_kind:
+            if node.adapter:
                 # diffusers scales adapters for the length of a forward, so this is the time to look.
-                node.lora = lora.state(node.lora_kind, node.lora_layer)
+                node.lora = node.adapter.state()
             if count == 1 and node.first_argument and not kwargs and len(args) == 1 and type(args[0]) is Tensor:
                 self.sheet.add_argument(node.first_argument, node.path, args[0], self._keep)
                 return _FIRST_TIME
-            suffix = f"#{count}" if count > 1 else ""
             arguments = node.signature.bind(args, kwargs)
             if node.recorded:
-                self._add_arguments(node.path, suffix, arguments)
-            return suffix, arguments if node.fused else {}
+                self._add_arguments(node.path, count, arguments)
+            return count, arguments if node.fused else {}
         except Exception as error:
             fail(error)
             return None
@@ -131,25 +143,27 @@ class Call:
             if node.fused:
                 self._add_parts(node, *entered, result)
             elif type(result) is Tensor:
-                self.sheet.add(node.path + entered[0], "output", node.path, result, self._keep)
+                self.sheet.add(sites.repeated_site(node.path, entered[0]), "output", node.path, result, self._keep)
             else:
-                for site, tensor in named_tensors(node.path + entered[0], result):
+                for site, tensor in named_tensors(sites.repeated_site(node.path, entered[0]), result):
                     self.sheet.add(site, "output", node.path, tensor, self._keep)
         except Exception as error:
             fail(error)
 
-    def _add_arguments(self, path: str, suffix: str, arguments: dict[str, Any]) -> None:
+    def _add_arguments(self, path: str, count: int, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
             for site, tensor in ((name, value),) if type(value) is Tensor else named_tensors(name, value):
-                self.sheet.add_argument(f"{path}{suffix}({site})", path, tensor, self._keep)
+                self.sheet.add_argument(
+                    sites.argument_site(sites.repeated_site(path, count), site), path, tensor, self._keep
+                )
 
-    def _add_parts(self, node: Node, suffix: str, arguments: dict[str, Any], result: Tensor) -> None:
+    def _add_parts(self, node: Node, count: int, arguments: dict[str, Any], result: Tensor) -> None:
         with unobserved():
             parts = result.detach().split(node.widths(result.shape[-1]), dim=-1)
         for path, part in zip(node.paths, parts, strict=True):
             if path != node.path:
-                self._add_arguments(path, suffix, arguments)
-            self.sheet.add(path + suffix, "output", path, part, self._keep)
+                self._add_arguments(path, count, arguments)
+            self.sheet.add(sites.repeated_site(path, count), "output", path, part, self._keep)
 
     @guarded
     def returned(self, node: Node) -> None:
@@ -159,24 +173,25 @@ class Call:
 
     def tap(self, name: str, tensor: Tensor) -> None:
         count = self._taps[name] = self._taps.get(name, 0) + 1
-        self.sheet.add(f"tap.{name}" + (f"#{count}" if count > 1 else ""), "output", f"tap.{name}", tensor, keep=True)
+        path = sites.tap_site(name)
+        self.sheet.add(sites.repeated_site(path, count), "output", path, tensor, keep=True)
 
     @guarded
     def end_of_forward(self) -> None:
         if self.reading:
             self.reading.finish()
-        for node in self.tree.adapted:
-            if node.lora_kind and node not in self._counts:
-                node.lora = lora.state(node.lora_kind, node.lora_layer)
+        for node, adapter in self.tree.adapted.items():
+            if node not in self._counts:
+                node.lora = adapter.state()
         self._fields["used_rng"] = _rng_state(self._device) != self._rng
 
     @guarded
     def write(self, result: Any) -> None:
-        if self.state.stopped:
+        if self.capture.stopped:
             return
-        outputs = [tensor for _, tensor in named_tensors("output", result)]
+        outputs = [tensor for _, tensor in named_tensors(sites.OUTPUT, result)]
         for index, tensor in enumerate(outputs):
-            self.sheet.add(f"output[{index}]" if index else "output", "output", "", tensor, keep=True)
+            self.sheet.add(sites.output_site(index), "output", "", tensor, keep=True)
         if self.reading:
             self._weights_id = self.reading.write()
             self.instance.weights = (self._weights_id, self._weights_key)

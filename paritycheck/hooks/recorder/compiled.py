@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from paritycheck.hooks.boot.startup import when_imported
-from paritycheck.hooks.capture.state import guarded
-from paritycheck.hooks.model.instances import instances
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import active, guarded
 from paritycheck.hooks.recorder.forward import Forward, record
 from paritycheck.hooks.tensors.nested import ancestry
 
@@ -37,7 +36,8 @@ def unwrap(model: Any) -> Any:
 
 def around(wrapper: Any, compiled: Forward) -> Forward:
     """`compiled` runs `wrapper`, which may or may not be a DiT."""
-    if unwrap(wrapper) not in instances or hasattr(compiled, "_paritycheck_boundary"):
+    capture = active()
+    if capture is None or unwrap(wrapper) not in capture.instances or hasattr(compiled, "_paritycheck_boundary"):
         return compiled
 
     @functools.wraps(compiled)
@@ -62,7 +62,7 @@ def cover(model: Any) -> None:
 
 
 @guarded
-def _patch_optimized_module(eval_frame: ModuleType) -> None:
+def _patch_optimized_module(capture: Capture, eval_frame: ModuleType) -> None:
     initialize = eval_frame.OptimizedModule._initialize
 
     @functools.wraps(initialize)
@@ -70,12 +70,12 @@ def _patch_optimized_module(eval_frame: ModuleType) -> None:
         initialize(self)
         self.forward = around(self._orig_mod, self.forward)
 
-    eval_frame.OptimizedModule._initialize = _initialize
+    capture.patch(eval_frame.OptimizedModule, "_initialize", _initialize)
 
 
-def install() -> None:
+def install(capture: Capture) -> None:
     """Cover torch.compile(model), model.compile() and torch.compile(model.forward)."""
-    when_imported("torch._dynamo.eval_frame", _patch_optimized_module)
+    capture.imports.when_imported("torch._dynamo.eval_frame", functools.partial(_patch_optimized_module, capture))
     torch_compile = torch.compile
 
     @functools.wraps(torch_compile)
@@ -89,4 +89,4 @@ def install() -> None:
             else result
         )
 
-    torch.compile = compile
+    capture.patch(torch, "compile", compile)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from paritycheck.dump.schema import CLASSES_FILE
-from paritycheck.hooks.capture.state import capture, current, guarded
-from paritycheck.hooks.engines.sglang.steps import hook_prepared_cond
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import active, current, guarded
 from paritycheck.hooks.frameworks.taps import tap_scripts
 from paritycheck.hooks.model.instances import Instance, register
 from paritycheck.hooks.recorder.forward import watch_class
@@ -16,14 +16,13 @@ from paritycheck.hooks.tensors.nested import ancestry, qualified
 
 # diffusers keeps these blocks of its UNets beside its DiTs.
 _UNET_PARTS = {"Transformer2DModel", "TransformerTemporalModel", "TransformerSpatioTemporalModel"}
-_wanted: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
 
 
-def is_dit(cls: type, models: tuple[str, ...]) -> bool:
-    if models:
+def is_dit(capture: Capture, cls: type) -> bool:
+    if models := capture.settings.models:
         names = {name for base in cls.__mro__ for name in (base.__name__, qualified(base))}
         return any(model.replace(":", ".") in names for model in models)
-    if any(base.__name__ == "BaseDiT" and base.__module__.startswith("sglang.") for base in cls.__mro__):
+    if any(engine.is_dit(cls) for engine in capture.engines):
         return True
     if "ModelMixin" not in ancestry(cls) or cls.__name__ in _UNET_PARTS:
         return False
@@ -34,35 +33,37 @@ def is_dit(cls: type, models: tuple[str, ...]) -> bool:
     )
 
 
-def watch(model: Any) -> Instance:
-    watch_class(type(model))
-    hook_prepared_cond(type(model))
-    tap_scripts()
-    return register(model)
+def watch(capture: Capture, model: Any) -> Instance:
+    watch_class(capture, type(model))
+    for engine in capture.engines:
+        engine.watch_class(type(model))
+    tap_scripts(capture)
+    return register(capture, model)
 
 
-@guarded
-def _meet(model: Any) -> None:
-    cls = type(model)
-    if cls not in _wanted:
-        asked = capture()
-        _wanted[cls] = asked is not None and is_dit(cls, asked.models)
-        if not cls.__module__.startswith("torch.") and (state := current()):
-            state.add_line(CLASSES_FILE, qualified(cls))
-    if _wanted[cls]:
-        watch(model)
+def install(capture: Capture) -> None:
+    wanted: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
+    @guarded
+    def meet(model: Any) -> None:
+        if active() is not capture:
+            return
+        cls = type(model)
+        if cls not in wanted:
+            wanted[cls] = is_dit(capture, cls)
+            if not cls.__module__.startswith("torch.") and current():
+                capture.add_line(CLASSES_FILE, qualified(cls))
+        if wanted[cls]:
+            watch(capture, model)
 
-def _meeting(original: Any) -> Any:
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            _meet(self)
+    def meeting(original: Any) -> Any:
+        @functools.wraps(original)
+        def method(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            if not torch.compiler.is_compiling():
+                meet(self)
 
-    return method
+        return method
 
-
-def install() -> None:
     for name in ("__init__", "__setstate__"):
-        setattr(torch.nn.Module, name, _meeting(getattr(torch.nn.Module, name)))
+        capture.patch(torch.nn.Module, name, meeting(getattr(torch.nn.Module, name)))

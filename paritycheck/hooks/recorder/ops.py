@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from paritycheck.hooks.capture.state import guarded
+from paritycheck.dump.sites import operator_site
+from paritycheck.hooks.capture.current import guarded
 from paritycheck.hooks.tensors.nested import dtype_name
 from paritycheck.hooks.tensors.sheet import Sheet
 
@@ -35,8 +36,8 @@ class Operators(TorchDispatchMode):
         if name.startswith(_SILENT) or "c10d" in func.namespace or func.namespace == "fsdp":
             return
         dtypes = tuple(dtype_name(leaf.dtype) for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
-        keep = self._sheet.state.capture.values == "all"
+        keep = self._sheet.capture.settings.values == "all"
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor):
-                self._sheet.add(f"{self._site}@{self._count}:{name}", "op", self._module, tensor, keep, dtypes)
+                self._sheet.add(operator_site(self._site, self._count, name), "op", self._module, tensor, keep, dtypes)
                 self._count += 1

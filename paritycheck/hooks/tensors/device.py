@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump.fingerprints import CHUNK, digest, join_chunks
-from paritycheck.hooks.capture.state import note
+from paritycheck.hooks.capture.current import note
 from paritycheck.hooks.tensors.memory import unobserved
 
 # XXH3 takes other paths for data up to this length, and such data is smaller than a kernel is worth.

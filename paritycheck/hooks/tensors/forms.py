@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from paritycheck.dump.fingerprints import Chunker, chunker
-from paritycheck.hooks.tensors.device import hashes_on_device
-from paritycheck.hooks.tensors.memory import Strided, strided
+from paritycheck.hooks.tensors import device
+from paritycheck.hooks.tensors.memory import Strided, extent, strided
 from paritycheck.hooks.tensors.nested import dtype_name, plain
 
 _MAX_FORMS = 1 << 14
@@ -22,6 +22,7 @@ class Form:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     size: int
+    extent: int
     # Whether its first dimension holds the rows. A tensor that could go either way is recorded both ways.
     splits: tuple[bool, ...]
     # Its bytes lie in the host's memory in C order, and can be hashed where they are.
@@ -32,14 +33,11 @@ class Form:
     cut: Chunker | None
 
 
-forms: dict[object, Form] = {}
-
-
-def form_of(tensor: Tensor, batch: int) -> Form | None:
+def form_of(tensor: Tensor, batch: int, forms: dict[object, Form]) -> Form | None:
     """None for a tensor with no dense elements. A batch of 0 says that the tensor has no rows."""
     try:
-        device = tensor.is_cpu or tensor.device
-        key = (batch, tensor.dtype, tensor.shape, tensor.stride(), tensor.layout, device, tensor.is_neg())
+        place = tensor.is_cpu or tensor.device
+        key = (batch, tensor.dtype, tensor.shape, tensor.stride(), tensor.layout, place, tensor.is_neg())
     except RuntimeError:
         # Nested and compressed tensors have no shape or no strides.
         return None
@@ -63,9 +61,10 @@ def _work_out(tensor: Tensor, batch: int) -> Form:
         shape=shape,
         strides=tensor.stride() or (1,),
         size=tensor.nbytes,
+        extent=extent(tensor),
         splits=splits,
         in_place=readable and tensor.is_contiguous(),
         strided=strided(tensor) if readable and not tensor.is_contiguous() else None,
-        hashed_on_device=hashes_on_device(tensor),
+        hashed_on_device=device.hashes_on_device(tensor),
         cut=chunker(tensor.nbytes),
     )

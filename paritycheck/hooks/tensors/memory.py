@@ -1,7 +1,8 @@
 """Read a tensor's bytes without disturbing the run."""
 
-import ctypes
+import functools
 import math
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,6 @@ from torch import Tensor
 # The recorder's own operators must not reach the run's dispatch modes: selective checkpointing counts them.
 unobserved = torch._C._DisableTorchDispatch
 
-# Slicing one view of all addresses costs a tenth of making a view for each tensor. Python refuses a view at null,
-# so the byte at address n is item n - 1.
-ADDRESSES = memoryview((ctypes.c_char * (2**62)).from_address(1)).cast("B").toreadonly()
-# No offset into a storage is this large, and most addresses are larger.
-BEYOND_OFFSETS = 1 << 42
 # The largest item that numpy allows.
 _LONGEST_RUN = 2**31 - 1
 _CACHE_LINE = 64
@@ -40,25 +36,47 @@ def on_host(tensor: Tensor) -> Tensor:
         return tensor.detach().cpu()
 
 
+@functools.lru_cache(maxsize=4096)
+def _view(address: int, size: int) -> memoryview:
+    """A storage's bytes. Allocators reuse addresses, so most views are made once; a view keeps nothing alive.
+
+    `Tensor.numpy` would forbid resizing the storage for good, which breaks FSDP, and DLPack costs ten times as much.
+    """
+    if not address:
+        return memoryview(b"")
+    interface = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).data
+
+
+def storage_from(tensor: Tensor) -> memoryview:
+    """A host tensor's storage from its first element on, valid while the tensor lives. It runs no operator."""
+    storage = tensor.untyped_storage()
+    return _view(storage.data_ptr(), storage.nbytes())[tensor.storage_offset() * tensor.itemsize :]
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from the start of a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
 def has_memory(tensor: Tensor) -> bool:
-    """Sharding and offloading free a tensor's storage and leave its shape: it then lies at its offset from null."""
-    start = tensor.data_ptr()
-    return start > BEYOND_OFFSETS or start > tensor.storage_offset() * tensor.itemsize or tensor.numel() == 0
+    """Sharding and offloading free a tensor's storage, and leave its shape."""
+    storage, needed = tensor.untyped_storage(), extent(tensor)
+    room = storage.nbytes() - tensor.storage_offset() * tensor.itemsize
+    return not needed or bool(room >= needed and storage.data_ptr())
 
 
 def memory(tensor: Tensor) -> memoryview:
-    """The bytes of a dense host tensor, valid while the tensor lives. It runs no operator, and knows every dtype."""
-    start = tensor.data_ptr()
-    return ADDRESSES[start - 1 : start - 1 + tensor.nbytes] if start else ADDRESSES[:0]
+    """The bytes of a dense host tensor, of any dtype."""
+    return storage_from(tensor)[: tensor.nbytes]
 
 
 def first_bytes(tensor: Tensor, most: int) -> bytes:
     """Empty unless they lie in the host's memory in C order."""
     if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()):
         return b""
-    if (start := tensor.data_ptr()) < BEYOND_OFFSETS:
-        return memory(tensor)[:most].tobytes() if has_memory(tensor) else b""
-    return ADDRESSES[start - 1 : start - 1 + min(most, tensor.nbytes)].tobytes()
+    return storage_from(tensor)[: min(most, tensor.nbytes)].tobytes()
 
 
 # An array's shape, dtype and strides.
@@ -72,9 +90,9 @@ class Strided(NamedTuple):
     # For a transposed tensor, the first copy only cuts it into strips that fit the cache. This view is of that copy.
     strips: _View | None = None
 
-    def gather(self, start: int) -> memoryview:
+    def gather(self, storage: memoryview) -> memoryview:
         shape, item, strides = self.view
-        view = np.ndarray(shape, item, ADDRESSES, start - 1, strides)
+        view = np.ndarray(shape, item, storage, 0, strides)
         if self.strips:
             shape, item, strides = self.strips
             view = np.ndarray(shape, item, view.tobytes(), 0, strides)

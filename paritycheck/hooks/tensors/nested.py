@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump.schema import Scalar
+from paritycheck.dump.sites import item_site, member_site
 from paritycheck.hooks.tensors.memory import unobserved
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -61,19 +62,17 @@ def _members(value: object) -> Mapping[Any, object] | None:
 
 def named_tensors(name: str, value: object, depth: int = 0) -> list[tuple[str, Tensor]]:
     """Each tensor in a value, under its site's name. A sequence with one tensor adds no index."""
-    if type(value) is tuple and len(value) > 1 and {*map(type, value)} == {Tensor}:
-        return [(f"{name}[{index}]", item) for index, item in enumerate(value)]
     if isinstance(value, Tensor):
         return [(name, value)]
     if value is None or depth == _MAX_DEPTH:
         return []
     if isinstance(value, tuple | list):
         found = [
-            pair for index, item in enumerate(value) for pair in named_tensors(f"{name}[{index}]", item, depth + 1)
+            pair for index, item in enumerate(value) for pair in named_tensors(item_site(name, index), item, depth + 1)
         ]
         return [(name, found[0][1])] if len(found) == 1 else found
     members = _members(value) or {}
-    return [pair for key, item in members.items() for pair in named_tensors(f"{name}.{key}", item, depth + 1)]
+    return [pair for key, item in members.items() for pair in named_tensors(member_site(name, key), item, depth + 1)]
 
 
 def _is_data(value: object) -> bool:

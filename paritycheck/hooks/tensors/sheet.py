@@ -13,11 +13,12 @@ from xxhash import xxh3_64_intdigest
 
 from paritycheck.dump.fingerprints import SKETCH_SIZE, digest, join_chunks, key_fraction, row_keys, sketch_positions
 from paritycheck.dump.schema import Layout, Module, Scalar, Slot
-from paritycheck.hooks.capture.state import State, note
-from paritycheck.hooks.tensors.device import Queues, hashes_on_device
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import note
+from paritycheck.hooks.tensors import device
 from paritycheck.hooks.tensors.forms import Form, form_of
 from paritycheck.hooks.tensors.kept import Kept
-from paritycheck.hooks.tensors.memory import ADDRESSES, BEYOND_OFFSETS, dense, has_memory, memory, on_host, unobserved
+from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host, storage_from, unobserved
 from paritycheck.hooks.tensors.nested import plain
 
 # Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
@@ -25,8 +26,8 @@ TINY = 1024
 
 
 @functools.lru_cache(maxsize=64)
-def _positions(size: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(sketch_positions(size)).to(device)
+def _positions(size: int, place: torch.device) -> Tensor:
+    return torch.from_numpy(sketch_positions(size)).to(place)
 
 
 def _sketches(latent: Tensor | None, batch: int) -> Tensor:
@@ -38,16 +39,16 @@ def _sketches(latent: Tensor | None, batch: int) -> Tensor:
 
 
 class Sheet:
-    def __init__(self, state: State, batch: int, latent: Tensor | None, row_fraction: float) -> None:
-        self.state = state
+    def __init__(self, capture: Capture, batch: int, latent: Tensor | None, row_fraction: float) -> None:
+        self.capture = capture
         self.batch = batch
-        self._queues = Queues()
+        self._queues = device.Queues()
         # What is left to do once the device's results are in.
         self._pending: list[Callable[[], None]] = []
-        sketches, value_fraction = _sketches(latent, batch), state.budget.value_fraction
+        sketches, value_fraction = _sketches(latent, batch), capture.budget.value_fraction
         keys = [0.0] * batch
         # Choosing rows needs their keys now, which on a GPU means waiting for it.
-        if min(row_fraction, value_fraction) == 1 and hashes_on_device(sketches):
+        if min(row_fraction, value_fraction) == 1 and device.hashes_on_device(sketches):
             self._sketch_bytes = self._queues.of(sketches).small(sketches)
         else:
             array = on_host(sketches).numpy()
@@ -58,12 +59,12 @@ class Sheet:
         self._valued = {row for row in self.rows if keys[row] < value_fraction}
         self._lone_row = batch == len(self.rows) == 1
         self._thinned = False
-        self._room = state.budget.room_for_values
+        self._room = capture.budget.room_for_values
         # Each slot's fields, or (site, module, source), as plain tuples: a Slot is made only when the layout is new.
         self._slots: list[tuple[Any, ...]] = []
         # A list is of a row's chunks. They are joined at the end, when the code that does it stays in the cache.
         self._digests: list[int | list[int]] = []
-        self._kept = Kept(state)
+        self._kept = Kept(capture)
         # By its id: a tensor, its version, its first slot and its form.
         self._seen: dict[int, tuple[weakref.ref[Tensor], int, int, Form]] = {}
 
@@ -79,8 +80,13 @@ class Sheet:
     ) -> None:
         """Record a tensor now, since a later operator may overwrite it. `whole` says that it has no rows."""
         tensor = given if type(given) is Tensor else plain(given)
-        form = None if tensor is None else form_of(tensor, 0 if whole else self.batch)
-        if tensor is None or form is None or ((start := tensor.data_ptr()) < BEYOND_OFFSETS and not has_memory(tensor)):
+        form = None if tensor is None else form_of(tensor, 0 if whole else self.batch, self.capture.forms)
+        storage = storage_from(tensor) if tensor is not None and form and (form.in_place or form.strided) else None
+        if (
+            tensor is None
+            or form is None
+            or not (has_memory(tensor) if storage is None else len(storage) >= form.extent)
+        ):
             note(f"{site} was left out: a {type(given).__name__} with no dense elements in this process")
             return
         slots = self._slots
@@ -94,14 +100,13 @@ class Sheet:
             for split in form.splits:
                 self._read_later(packed, split, keep)
             return
-        if form.in_place:
-            data = ADDRESSES[start - 1 : start - 1 + form.size]
-        elif form.strided:
-            data = form.strided.gather(start)
-        else:
+        if storage is None:
             packed = on_host(dense(tensor))
             data = memory(packed)
+        else:
+            data = form.strided.gather(storage) if form.strided else storage[: form.size]
         if self._lone_row and not keep:
+            # As `_read` would, in half the lines that run cold.
             self._digests.append([*map(xxh3_64_intdigest, form.cut(data))] if form.cut else xxh3_64_intdigest(data))
         else:
             for split in form.splits:
@@ -168,7 +173,7 @@ class Sheet:
         **fields: Any,
     ) -> None:
         """Write the record. `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
-        state = self.state
+        capture = self.capture
         self._queues.collect()
         while self._pending:
             self._pending.pop()()
@@ -176,21 +181,21 @@ class Sheet:
         if self._thinned:
             note("The byte budget left out some values; their digests are kept. Raise it with --budget.")
         key = (model, self.batch, tuple(self._slots), repr((arguments, flags, parallel)), modules_key)
-        with state.lock:
-            if (layout := state.layouts.get(key)) is None:
+        with capture.lock:
+            if (layout := capture.layouts.get(key)) is None:
                 slots = self._layout_slots()
-                layout = state.writer.layout(
+                layout = capture.writer.layout(
                     Layout(
                         model=model, slots=slots, modules=modules, arguments=arguments, flags=flags, parallel=parallel
                     )
                 )
-                if len(state.layouts) >= 64:
-                    state.layouts.clear()
-                state.layouts[key] = layout
+                if len(capture.layouts) >= 64:
+                    capture.layouts.clear()
+                capture.layouts[key] = layout
             joined = [each if isinstance(each, int) else join_chunks(each) for each in self._digests]
             digests = np.array(joined, np.uint64).reshape(-1, max(1, len(self.rows))).T
             rows = None if len(self.rows) == self.batch else tuple(self.rows)
-            state.write(digests, sketches, self._kept.values, layout=layout, batch=self.batch, rows=rows, **fields)
+            capture.write(digests, sketches, self._kept.values, layout=layout, batch=self.batch, rows=rows, **fields)
 
     def _layout_slots(self) -> tuple[Slot, ...]:
         slots: list[Slot] = []

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump.schema import Scalar
-from paritycheck.hooks.capture.state import State
+from paritycheck.dump.sites import step_site
+from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import dtype_name, plain
 from paritycheck.hooks.tensors.sheet import Sheet
@@ -23,8 +24,8 @@ def _widened(name: str, tensor: Tensor, batch: int) -> Tensor:
         return tensor
 
 
-def open_step(state: State, batch: int, sample: Tensor | None, row_fraction: float) -> Sheet:
-    return Sheet(state, batch, None if sample is None else plain(sample), row_fraction)
+def open_step(capture: Capture, batch: int, sample: Tensor | None, row_fraction: float) -> Sheet:
+    return Sheet(capture, batch, None if sample is None else plain(sample), row_fraction)
 
 
 def add_tensors(sheet: Sheet, tensors: dict[str, Any]) -> None:
@@ -34,11 +35,11 @@ def add_tensors(sheet: Sheet, tensors: dict[str, Any]) -> None:
             value = torch.tensor(float(value), device="cpu")
         if isinstance(value, Tensor) and (tensor := plain(value)) is not None:
             widened = _widened(name, tensor, sheet.batch)
-            sheet.add(f"step.{name}", "step", "", widened, True, (dtype_name(tensor.dtype),), whole=name == "sigmas")
+            sheet.add(step_site(name), "step", "", widened, True, (dtype_name(tensor.dtype),), whole=name == "sigmas")
 
 
 def write_step(
     sheet: Sheet, function: str, settings: dict[str, Scalar], parallel: dict[str, tuple[int, int]], **fields: Any
 ) -> None:
-    fields = {"kind": "step", "side": sheet.state.capture.side} | fields
+    fields = {"kind": "step", "side": sheet.capture.settings.side} | fields
     sheet.write(function, settings, {}, parallel, **fields)

@@ -12,7 +12,7 @@ import msgspec
 from paritycheck.dump.reader import process_folders
 from paritycheck.errors import InputError
 from paritycheck.hooks.boot.launch import environment
-from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.boot.settings import Settings
 from paritycheck.paired.children import Child, child, common_environment
 from paritycheck.paired.engine.sglang_plugin import ENGINE_VARIABLE
 from paritycheck.paired.mailbox import START, EngineStart, Job, post, receive
@@ -81,7 +81,7 @@ def require_records(out: Path, before: int, source: Child) -> None:
 
 
 @contextmanager
-def start_engine(recipe: Recipe, capture: Capture) -> Iterator[RunningEngine]:
+def start_engine(recipe: Recipe, capture: Settings) -> Iterator[RunningEngine]:
     """Start the engine without waiting for it, so that a trainer can start meanwhile."""
     if missing := [name for name in ("torch", "diffusers", "peft", "sglang") if find_spec(name) is None]:
         raise InputError(

@@ -55,7 +55,7 @@ def _switch_to_torch(layer_class: str) -> None:
     from sglang.kernels.ops.diffusion.common.fallback_torch import fuse_scale_shift_kernel_native
     from sglang.multimodal_gen.runtime.layers import layernorm
 
-    from paritycheck.hooks.capture.state import note
+    from paritycheck.hooks.capture.current import note
 
     layernorm.fuse_scale_shift_kernel = fuse_scale_shift_kernel_native
     note(f"sgl_kernel is not installed, so the engine's {layer_class} ran on sglang's own torch fallback.")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from paritycheck.families import Row, family_named
-from paritycheck.hooks.capture.state import note
+from paritycheck.hooks.capture.current import note
 from paritycheck.paired.model import read_index, replay_of
 from paritycheck.paired.recipe.schema import Recipe
 from paritycheck.precision import InputDtypePolicy, apply_fsdp2, autocast

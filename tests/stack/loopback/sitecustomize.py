@@ -2,7 +2,7 @@
 
 import os
 
-from paritycheck.hooks.boot.startup import when_imported
+from paritycheck.hooks.startup import when_imported
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -23,7 +23,7 @@ def _main() -> None:
         # The command runs in another environment than the one that paritycheck is installed in.
         if package := PathFinder.find_spec("paritycheck", [os.path.normpath(os.path.join(here, "../../../.."))]):
             _run(package)
-    from paritycheck.hooks.boot.startup import install
+    from paritycheck.hooks.startup import install
 
     install()
     # Other installs' copies of this file are skipped too, or two of them would run each other for ever.

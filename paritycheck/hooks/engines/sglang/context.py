@@ -1,19 +1,23 @@
-"""What the sglang engine knows about a call: its request, step, CFG branch and place among the workers."""
+"""What sglang knows about a call: its request, step, CFG branch and place among the workers."""
 
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-from paritycheck.dump.schema import Side
-from paritycheck.hooks.capture.state import State, fail
-from paritycheck.hooks.tensors.nested import ancestry
+from paritycheck.hooks.capture.current import fail
+from paritycheck.hooks.engines.protocol import Parallel
 
 RUNTIME = "sglang.multimodal_gen.runtime"
 SUPPORTED = "0.5.21, 0.5.23 and 1.0.1"
 
 
+def moved(what: str) -> None:
+    version = getattr(sys.modules.get("sglang"), "__version__", "unknown")
+    fail(f"sglang {version} has moved a hook point ({what}); paritycheck knows {SUPPORTED}: use one, or upgrade it")
+
+
 @dataclass
-class Engine:
+class Context:
     requests: int = -1
     last_request: object = None
     last_step: int = -1
@@ -23,50 +27,40 @@ class Engine:
     guidance: tuple[int, float] | None = None
     steps_hooked: bool = False
 
+    def request_of(self, batch: Any, step: int | None) -> int:
+        """Number requests as they are met. A caller may reuse a request's id, but then its steps start again."""
+        identity = (id(batch), getattr(batch, "request_id", None))
+        if identity != self.last_request or (step is not None and step < self.last_step):
+            self.requests += 1
+        self.last_request, self.last_step = identity, -1 if step is None else step
+        return self.requests
 
-engine = Engine()
-
-
-def moved(what: str) -> None:
-    version = getattr(sys.modules.get("sglang"), "__version__", "unknown")
-    fail(f"sglang {version} has moved a hook point ({what}); paritycheck knows {SUPPORTED}: use one, or upgrade it")
-
-
-def side_of(model: Any) -> Side | None:
-    is_engine = "BaseDiT" in ancestry(model.__class__) or model.__class__.__module__.startswith("sglang.")
-    return "rollout" if is_engine else None
-
-
-def request_of(batch: Any, step: int | None) -> int:
-    """Number requests as they are met. A caller may reuse a request's id, but then its steps start again."""
-    identity = (id(batch), getattr(batch, "request_id", None))
-    if identity != engine.last_request or (step is not None and step < engine.last_step):
-        engine.requests += 1
-    engine.last_request, engine.last_step = identity, -1 if step is None else step
-    return engine.requests
-
-
-def circumstances(is_engine: bool) -> dict[str, Any]:
-    """The engine's fields of a call's record."""
-    contexts = sys.modules.get(f"{RUNTIME}.managers.forward_context")
-    if not hasattr(contexts, "_forward_context"):
-        if is_engine:
-            moved("managers.forward_context")
-        return {}
-    context = vars(contexts)["_forward_context"]
-    batch = getattr(context, "forward_batch", None)
-    if batch is None:
-        return {}
-    if getattr(batch, "rollout", False) and not engine.steps_hooked:
-        moved("flow_sde_sampling")
-    step = context.current_timestep if isinstance(context.current_timestep, int) else None
-    branch = None
-    if engine.in_branches or batch.is_cfg_negative:
-        branch = "negative" if batch.is_cfg_negative else "positive"
-    return {"request": request_of(batch, step), "step": step, "branch": branch, "warm_up": bool(batch.is_warmup)}
+    def circumstances(self, own: bool) -> dict[str, Any]:
+        """The engine's fields of a call's record."""
+        contexts = sys.modules.get(f"{RUNTIME}.managers.forward_context")
+        if not hasattr(contexts, "_forward_context"):
+            if own:
+                moved("managers.forward_context")
+            return {}
+        context = vars(contexts)["_forward_context"]
+        batch = getattr(context, "forward_batch", None)
+        if batch is None:
+            return {}
+        if getattr(batch, "rollout", False) and not self.steps_hooked:
+            moved("flow_sde_sampling")
+        step = context.current_timestep if isinstance(context.current_timestep, int) else None
+        branch = None
+        if self.in_branches or batch.is_cfg_negative:
+            branch = "negative" if batch.is_cfg_negative else "positive"
+        return {
+            "request": self.request_of(batch, step),
+            "step": step,
+            "branch": branch,
+            "warm_up": bool(batch.is_warmup),
+        }
 
 
-def parallel() -> dict[str, tuple[int, int]]:
+def parallel() -> Parallel:
     groups = sys.modules.get(f"{RUNTIME}.distributed.parallel_state")
     if groups is None:
         return {}
@@ -77,8 +71,3 @@ def parallel() -> dict[str, tuple[int, int]]:
         elif (group := getattr(groups, f"_{name.upper()}")) is not None and group.world_size > 1:
             found[name] = (group.rank_in_group, group.world_size)
     return found
-
-
-def row_fraction(state: State, parallel: dict[str, tuple[int, int]]) -> float:
-    """A shard of a latent has another key than the whole, so a sequence-sharded process keeps every row."""
-    return 1.0 if "sp" in parallel else state.capture.rows

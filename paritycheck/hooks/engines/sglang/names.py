@@ -3,27 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from paritycheck.dump.sites import parent_of
+from paritycheck.hooks.engines.protocol import Names
+
 # Marks a module whose own name means something else in diffusers.
 NATIVE = "sglang:"
-
-
-@dataclass(frozen=True)
-class Names:
-    """All keys are the engine's names. What is not listed keeps its name."""
-
-    modules: dict[str, str] = field(default_factory=dict)
-    # A fused projection's parts, in the order of their outputs.
-    fused: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    # A weight's name within its module.
-    weights: dict[str, str] = field(default_factory=dict)
-
-
-def _parent(path: str) -> str:
-    return path.rpartition(".")[0]
 
 
 def _common_start(texts: list[str]) -> str:
@@ -61,7 +48,7 @@ def _fused_sources(source: str, index: int, count: int, rules: Mapping[str, Any]
 
 def _without_container(sources: dict[str, str]) -> dict[str, str]:
     """Single-file checkpoints put one prefix before every name."""
-    prefix = _parent(_common_start(list(sources.values())))
+    prefix = parent_of(_common_start(list(sources.values())))
     if not prefix or any(target.startswith(prefix + ".") for target in sources):
         return sources
     return {target: source.removeprefix(prefix + ".") for target, source in sources.items()}
@@ -74,15 +61,15 @@ def diffusers_names(paths: Iterable[str], loaded: Mapping[str, Any], rules: Mapp
     fused = {}
     for target, (source, index, count) in entries.items():
         if index is not None and (parts := _fused_sources(source, index, count, rules)):
-            fused[_parent(target)] = tuple(map(_parent, parts))
+            fused[parent_of(target)] = tuple(map(parent_of, parts))
 
     # A module is renamed when all the weights below it agree on the new name.
     votes: dict[str, set[str | None]] = defaultdict(set)
     for target, source in sources.items():
         for owner in _ancestors(target):
             rest = target[len(owner) :]
-            own = owner == _parent(target)
-            votes[owner].add(_parent(source) if own else source[: -len(rest)] if source.endswith(rest) else None)
+            own = owner == parent_of(target)
+            votes[owner].add(parent_of(source) if own else source[: -len(rest)] if source.endswith(rest) else None)
     agreed = {path: name for path, names in votes.items() if len(names) == 1 and (name := next(iter(names)))}
 
     modules = {"": ""}

@@ -1,4 +1,4 @@
-"""Hooks on the sglang engine: its step, its guidance scale, and cond that it prepares outside the DiT's call."""
+"""Hooks on the sglang engine: its step and its guidance scale."""
 
 import contextlib
 import functools
@@ -9,15 +9,14 @@ from types import ModuleType
 from typing import Any
 
 from paritycheck.dump.schema import Scalar
-from paritycheck.hooks.boot.startup import when_imported
-from paritycheck.hooks.capture.state import current, guarded
-from paritycheck.hooks.engines.sglang import context
-from paritycheck.hooks.engines.sglang.context import RUNTIME, engine
-from paritycheck.hooks.model.instances import instances
-from paritycheck.hooks.model.signature import Signature
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import current, guarded
+from paritycheck.hooks.engines.protocol import row_fraction
+from paritycheck.hooks.engines.sglang.context import RUNTIME, Context, moved, parallel
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import qualified
 from paritycheck.hooks.tensors.sheet import Sheet
+from paritycheck.hooks.tensors.signature import Signature
 from paritycheck.hooks.tensors.steps import add_tensors, open_step, write_step
 
 _STEP_ARGUMENTS = {"batch", "model_output", "sample", "current_sigma", "next_sigma"}
@@ -33,18 +32,14 @@ class _Step:
     results: dict[str, Any] = field(default_factory=dict)
 
 
-# One entry for each scheduler step that is running: the steps that wait for the latent that it returns.
-_waiting: list[list[_Step]] = []
-
-
 @guarded
-def _open_step(owner: Any, arguments: dict[str, Any]) -> _Step | None:
-    state = current()
-    if state is None or not state.has_room():
+def _open_step(context: Context, owner: Any, arguments: dict[str, Any]) -> _Step | None:
+    capture = current()
+    if capture is None or not capture.has_room():
         return None
     batch, sample, output = arguments["batch"], arguments["sample"], arguments["model_output"]
     if not (hasattr(owner, "debug_mode") or hasattr(batch, "rollout_debug_mode")):
-        context.moved("the step's debug mode")
+        moved("the step's debug mode")
         return None
     index = arguments.get("step_index", getattr(batch, "_rollout_loop_step_index", None))
     request = context.request_of(batch, index)
@@ -54,18 +49,18 @@ def _open_step(owner: Any, arguments: dict[str, Any]) -> _Step | None:
         return getattr(owner, name) if "step_index" in arguments else getattr(batch, f"rollout_{name}", None)
 
     window = setting("sde_step_indices")
-    scale = engine.guidance[1] if engine.guidance and engine.guidance[0] == request else batch.guidance_scale
+    scale = context.guidance[1] if context.guidance and context.guidance[0] == request else batch.guidance_scale
     settings: dict[str, Scalar] = {
         "guidance_scale": float(scale) if batch.do_classifier_free_guidance else 1.0,
         "noise_level": float(setting("noise_level")),
         "sde_type": "ode" if window is not None and index is not None and index not in window else setting("sde_type"),
         "log_prob_no_const": bool(setting("log_prob_no_const")),
     }
-    state.settle(sample.device, context.row_fraction(state, context.parallel()))
-    sheet = open_step(state, len(sample), sample, state.process.row_fraction)
+    capture.settle(sample.device, row_fraction(capture.settings.rows, parallel()))
+    sheet = open_step(capture, len(sample), sample, capture.process.row_fraction)
     schedule = {"sigma": arguments["current_sigma"], "sigma_next": arguments["next_sigma"], "sigmas": owner.sigmas}
     add_tensors(sheet, {"sample": sample, "model_output": output, **schedule})
-    fields = {"side": state.capture.side or "rollout", "request": request, "step": index, "drew": True}
+    fields = {"side": capture.settings.side or "rollout", "request": request, "step": index, "drew": True}
     fields |= {"warm_up": bool(batch.is_warmup), "grad": output.requires_grad}
     return _Step(sheet, f"{qualified(type(owner))}.flow_sde_sampling", settings, fields)
 
@@ -101,7 +96,7 @@ def _listening(owner: Any, batch: Any, results: dict[str, Any]) -> Iterator[None
 @guarded
 def _add_results(step: _Step, drawn: Any) -> None:
     if step.results.get("mean") is None or "sum_and_count" not in step.results:
-        context.moved("the step's mean and log-prob")
+        moved("the step's mean and log-prob")
         return
     total, count = step.results["sum_and_count"]
     with unobserved():
@@ -114,110 +109,93 @@ def _add_results(step: _Step, drawn: Any) -> None:
 def _write(step: _Step, result: Any) -> None:
     stored = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
     add_tensors(step.sheet, {"prev_sample": stored})
-    write_step(step.sheet, step.function, step.settings, context.parallel(), **step.fields)
+    write_step(step.sheet, step.function, step.settings, parallel(), **step.fields)
 
 
-@guarded
-def _hook_sampling(module: ModuleType) -> None:
-    for cls in list(vars(module).values()):
-        if isinstance(cls, type) and cls.__module__ == module.__name__ and "flow_sde_sampling" in vars(cls):
-            signature = Signature.of(vars(cls)["flow_sde_sampling"], skip=1)
-            if signature.order.keys() >= _STEP_ARGUMENTS and hasattr(cls, _DEBUG) and hasattr(cls, _LOG_PROBS):
-                cls.flow_sde_sampling = _sampling(vars(cls)["flow_sde_sampling"], signature)  # type: ignore[attr-defined]
-                engine.steps_hooked = True
+class StepHooks:
+    def __init__(self, capture: Capture, context: Context) -> None:
+        self._capture, self._context = capture, context
+        # One entry for each scheduler step that is running: the steps that wait for the latent that it returns.
+        self._waiting: list[list[_Step]] = []
 
-
-def _sampling(original: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def flow_sde_sampling(self: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(args, kwargs)
-        step = _open_step(self, arguments)
-        if step is None:
-            return original(self, *args, **kwargs)
-        with _listening(self, arguments["batch"], step.results):
-            drawn = original(self, *args, **kwargs)
-        _add_results(step, drawn)
-        if _waiting:
-            _waiting[-1].append(step)
-        else:
-            _write(step, None)
-        return drawn
-
-    return flow_sde_sampling
-
-
-@guarded
-def _hook_scheduler(module: ModuleType) -> None:
-    original = module.FlowMatchEulerDiscreteScheduler.step
-
-    @functools.wraps(original)
-    def step(*args: Any, **kwargs: Any) -> Any:
-        _waiting.append([])
-        try:
-            result = original(*args, **kwargs)
-        finally:
-            steps = _waiting.pop()
-        for waiting in steps:
-            _write(waiting, result)
-        return result
-
-    module.FlowMatchEulerDiscreteScheduler.step = step
-
-
-@guarded
-def _remember_guidance(arguments: dict[str, Any]) -> None:
-    batch, index = arguments["batch"], arguments["timestep_index"]
-    config = arguments["server_args"].pipeline_config
-    scale = config.get_classifier_free_guidance_scale(batch, arguments["current_guidance_scale"])
-    if scale is not None:
-        engine.guidance = (context.request_of(batch, index), scale)
-
-
-@guarded
-def _hook_stage(module: ModuleType) -> None:
-    original = getattr(getattr(module, "DenoisingStage", None), "_predict_noise_with_cfg", None)
-    needed = {"batch", "timestep_index", "server_args", "current_guidance_scale"}
-    if original is None or not needed <= inspect.signature(original).parameters.keys():
-        context.moved("DenoisingStage._predict_noise_with_cfg")
-        return
-    signature = Signature.of(original)
-
-    @functools.wraps(original)
-    def predict(*args: Any, **kwargs: Any) -> Any:
-        _remember_guidance(signature.bind(args, kwargs))
-        engine.in_branches = True
-        try:
-            return original(*args, **kwargs)
-        finally:
-            engine.in_branches = False
-
-    module.DenoisingStage._predict_noise_with_cfg = predict
-
-
-def hook_prepared_cond(cls: Any) -> None:
-    """LTX-2 projects its text once for all steps, and its calls carry only a key to the result."""
-    original = getattr(cls, "prepare_prompt_kv", None)
-    if original is None or hasattr(original, "_paritycheck"):
-        return
-    signature = Signature.of(original, skip=1)
+    def install(self) -> None:
+        for module, hook in (
+            ("post_training.flow_rollout_controller", self._hook_sampling),
+            ("post_training.scheduler_rl_mixin", self._hook_sampling),
+            ("models.schedulers.scheduling_flow_match_euler_discrete", self._hook_scheduler),
+            ("pipelines_core.stages.denoising", self._hook_stage),
+        ):
+            self._capture.imports.when_imported(f"{RUNTIME}.{module}", hook)
 
     @guarded
-    def remember(model: Any, key: object, cond: dict[str, Any]) -> None:
-        if model in instances:
-            instances[model].prepared[key] = {name: tensor.detach().clone() for name, tensor in cond.items()}
+    def _hook_sampling(self, module: ModuleType) -> None:
+        for cls in list(vars(module).values()):
+            if isinstance(cls, type) and cls.__module__ == module.__name__ and "flow_sde_sampling" in vars(cls):
+                original = vars(cls)["flow_sde_sampling"]
+                signature = Signature.of(original, skip=1)
+                if signature.order.keys() >= _STEP_ARGUMENTS and hasattr(cls, _DEBUG) and hasattr(cls, _LOG_PROBS):
+                    self._capture.patch(cls, "flow_sde_sampling", self._sampling(original, signature))
+                    self._context.steps_hooked = True
 
-    @functools.wraps(original)
-    def prepare_prompt_kv(self: Any, *args: Any, **kwargs: Any) -> Any:
-        key = original(self, *args, **kwargs)
-        remember(self, key, signature.bind(args, kwargs))
-        return key
+    def _sampling(self, original: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def flow_sde_sampling(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            arguments = signature.bind(args, kwargs)
+            step = _open_step(self._context, owner, arguments)
+            if step is None:
+                return original(owner, *args, **kwargs)
+            with _listening(owner, arguments["batch"], step.results):
+                drawn = original(owner, *args, **kwargs)
+            _add_results(step, drawn)
+            if self._waiting:
+                self._waiting[-1].append(step)
+            else:
+                _write(step, None)
+            return drawn
 
-    prepare_prompt_kv._paritycheck = True  # type: ignore[attr-defined]
-    cls.prepare_prompt_kv = prepare_prompt_kv
+        return flow_sde_sampling
 
+    @guarded
+    def _hook_scheduler(self, module: ModuleType) -> None:
+        original = module.FlowMatchEulerDiscreteScheduler.step
 
-def install() -> None:
-    when_imported(f"{RUNTIME}.post_training.flow_rollout_controller", _hook_sampling)
-    when_imported(f"{RUNTIME}.post_training.scheduler_rl_mixin", _hook_sampling)
-    when_imported(f"{RUNTIME}.models.schedulers.scheduling_flow_match_euler_discrete", _hook_scheduler)
-    when_imported(f"{RUNTIME}.pipelines_core.stages.denoising", _hook_stage)
+        @functools.wraps(original)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            self._waiting.append([])
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                steps = self._waiting.pop()
+            for waiting in steps:
+                _write(waiting, result)
+            return result
+
+        self._capture.patch(module.FlowMatchEulerDiscreteScheduler, "step", step)
+
+    @guarded
+    def _remember_guidance(self, arguments: dict[str, Any]) -> None:
+        batch, index = arguments["batch"], arguments["timestep_index"]
+        config = arguments["server_args"].pipeline_config
+        scale = config.get_classifier_free_guidance_scale(batch, arguments["current_guidance_scale"])
+        if scale is not None:
+            self._context.guidance = (self._context.request_of(batch, index), scale)
+
+    @guarded
+    def _hook_stage(self, module: ModuleType) -> None:
+        original = getattr(getattr(module, "DenoisingStage", None), "_predict_noise_with_cfg", None)
+        needed = {"batch", "timestep_index", "server_args", "current_guidance_scale"}
+        if original is None or not needed <= inspect.signature(original).parameters.keys():
+            moved("DenoisingStage._predict_noise_with_cfg")
+            return
+        signature = Signature.of(original)
+
+        @functools.wraps(original)
+        def predict(*args: Any, **kwargs: Any) -> Any:
+            self._remember_guidance(signature.bind(args, kwargs))
+            self._context.in_branches = True
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._context.in_branches = False
+
+        self._capture.patch(module.DenoisingStage, "_predict_noise_with_cfg", predict)

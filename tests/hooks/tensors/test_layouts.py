@@ -64,3 +64,18 @@ def test_a_conjugation_or_negation_that_is_still_to_be_done(out):
     tensors = [numbers, numbers.conj(), numbers.imag, numbers.conj().imag, real, real._neg_view()]
     found = _recorded(out, 1, tensors)
     assert found == [*map(_row_digests, tensors)] and len({row[0] for row in found}) == len(tensors)
+
+
+@pytest.mark.parametrize("left", [0, 64])
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.t, lambda tensor: tensor[:, 4:]])
+def test_a_tensor_that_outreaches_its_storage_is_left_out_and_never_read(out, view, left):
+    whole, freed = torch.ones(64, 64), view(torch.ones(64, 64))
+    freed.untyped_storage().resize_(left)
+    model = Carrier()
+    attach(model, out)
+    model(torch.ones(1, 2), lambda: [whole, freed])
+    (call,) = events(out)
+    assert "inner" in call.table.index and "inner#2" not in call.table.index
+    assert any(note.startswith("inner#2 was left out") for note in call.folder.notes)
+    # FSDP frees and refills the storages that it gathers into.
+    assert whole.untyped_storage().resizable()

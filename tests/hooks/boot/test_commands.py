@@ -10,7 +10,7 @@ import pytest
 from paritycheck import attach, compare
 from paritycheck.dump.reader import open_dump
 from paritycheck.hooks.boot.launch import environment as capture_environment
-from paritycheck.hooks.boot.settings import Capture
+from paritycheck.hooks.boot.settings import Settings
 from tests.hooks.support import PARITYCHECK, Toy, cli, environment, events, script, toy_inputs
 
 
@@ -113,7 +113,8 @@ def test_a_process_without_torch_loads_next_to_nothing_and_keeps_its_sitecustomi
         "paritycheck",
         "paritycheck.hooks",
         "paritycheck.hooks.boot",
-        "paritycheck.hooks.boot.startup",
+        *(f"paritycheck.hooks.boot.{name}" for name in ("imports", "known_taps", "variable")),
+        "paritycheck.hooks.startup",
         "warnings",
     }
     assert done.returncode == 2 and "No Python process that the command started imported torch" in done.stderr
@@ -172,7 +173,7 @@ def test_env_captures_a_process_started_elsewhere(tmp_path):
 
 
 def test_a_process_that_cannot_start_its_capture_runs_and_marks_the_dump(tmp_path):
-    variables = capture_environment(Capture(str(tmp_path)))
+    variables = capture_environment(Settings(str(tmp_path)))
     variables["PARITYCHECK_CAPTURE"] = variables["PARITYCHECK_CAPTURE"].replace('"rows"', '"from_a_later_release"')
     done = subprocess.run([sys.executable, "-c", "import torch"], env=environment(**variables), capture_output=True)
     assert done.returncode == 0 and b"runs without capture" in done.stderr

@@ -1,7 +1,7 @@
 """Name a call's arguments, at a fraction of what `inspect` would cost for each module of each call."""
 
+import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,10 +33,7 @@ class Signature:
         return {name: values[place] for place, name in self._orders[pattern]}
 
 
-_signatures: "weakref.WeakKeyDictionary[type, Signature]" = weakref.WeakKeyDictionary()
-
-
-def signature_of(cls: Any) -> Signature:
-    if cls not in _signatures:
-        _signatures[cls] = Signature.of(cls.forward, skip=1)
-    return _signatures[cls]
+@functools.lru_cache(maxsize=1024)
+def forward_signature(forward: Callable[..., Any]) -> Signature:
+    """That of a class's `forward`, without `self`."""
+    return Signature.of(forward, skip=1)

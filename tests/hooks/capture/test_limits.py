@@ -11,10 +11,11 @@ from paritycheck import attach, compare
 from paritycheck.dump.budget import Budget
 from paritycheck.dump.fingerprints import key_fraction, row_keys
 from paritycheck.dump.reader import open_dump
-from paritycheck.hooks.boot.settings import Capture
-from paritycheck.hooks.capture import state
-from paritycheck.hooks.tensors import kept as kept_module
-from paritycheck.hooks.tensors import sheet
+from paritycheck.hooks.boot.settings import Settings
+from paritycheck.hooks.capture.current import current
+from paritycheck.hooks.install import start
+from paritycheck.hooks.recorder.discovery import watch
+from paritycheck.hooks.tensors import kept, sheet
 from tests.hooks.support import Toy, cli, events, holds, script, sites, toy_inputs, weights
 
 
@@ -26,12 +27,12 @@ def test_rows_are_chosen_by_content_so_both_sides_keep_the_same(out):
     for rows in order.chunk(8):
         model(latent[rows].bfloat16().float(), timestep[rows])
     whole, *parts = events(out)
-    kept = [
+    chosen = [
         int(order[4 * index + part.position(row)])
         for index, part in enumerate(parts)
         for row in range(len(part.digests))
     ]
-    assert sorted(kept) == list(whole.record.rows) and 2 < len(kept) < 16
+    assert sorted(chosen) == list(whole.record.rows) and 2 < len(chosen) < 16
     assert whole.folder.process.row_fraction == 0.25
 
 
@@ -55,11 +56,11 @@ def test_a_budget_thins_values_by_key_before_it_ends_the_capture(out):
     shares = []
     for call in calls:
         keys = [key_fraction(key) for key in row_keys(call.sketches)]
-        kept = [
+        chosen = [
             call.site(row, "input.hidden_states").load() is not None for row in sorted(range(8), key=keys.__getitem__)
         ]
-        assert kept == sorted(kept, reverse=True)
-        shares.append(sum(kept))
+        assert chosen == sorted(chosen, reverse=True)
+        shares.append(sum(chosen))
     assert shares[0] == 8 and shares[-1] == 0 and any(0 < share < 8 for share in shares)
 
 
@@ -89,7 +90,7 @@ def test_a_fault_spares_the_run_and_never_passes(out, monkeypatch, capfd, fault)
     if fault == "recorder":
         monkeypatch.setattr(sheet.Sheet, "add", lambda *args, **kwargs: 1 / 0)
     else:
-        writer = state.current().writer
+        writer = current().writer
         (writer.path / f"{writer.seq:08d}.safetensors.partial").symlink_to("/dev/full")
     assert all(torch.equal(trainer(*toy_inputs()), expected) for _ in range(3))
     assert capfd.readouterr().err.count("capture has stopped") == 1
@@ -98,7 +99,7 @@ def test_a_fault_spares_the_run_and_never_passes(out, monkeypatch, capfd, fault)
 
 
 def test_kept_values_leave_memory_as_the_call_goes(out, monkeypatch):
-    monkeypatch.setattr(kept_module, "BATCH_BYTES", 4000)
+    monkeypatch.setattr(kept, "BATCH_BYTES", 4000)
     model, inputs = Toy(), toy_inputs()
     attach(model, out, values="all")
     model(*inputs)
@@ -109,15 +110,15 @@ def test_kept_values_leave_memory_as_the_call_goes(out, monkeypatch):
     assert all(call.folder.stored(weight).load() is not None for weight in weights(call).values())
     assert holds(call, "embed", model.embed(inputs[0]))
     written = [*files, *call.folder.path.glob("layout-*")]
-    assert state.current().writer.bytes_written >= sum(file.stat().st_size for file in written)
+    assert current().writer.bytes_written >= sum(file.stat().st_size for file in written)
 
 
 def test_a_full_disk_under_values_written_ahead_leaves_no_record_of_them(out, monkeypatch):
-    monkeypatch.setattr(kept_module, "BATCH_BYTES", 4000)
+    monkeypatch.setattr(kept, "BATCH_BYTES", 4000)
     model, inputs = Toy(), toy_inputs()
     expected = model(*inputs)
     attach(model, out, values="all")
-    (state.current().writer.path / "values-00000002.safetensors.partial").symlink_to("/dev/full")
+    (current().writer.path / "values-00000002.safetensors.partial").symlink_to("/dev/full")
     assert torch.equal(model(*inputs), expected)
     dump = open_dump(out)
     assert "No space left" in dump.gaps[0] and not dump.folders[0].events
@@ -129,7 +130,6 @@ def test_a_thousand_flipped_bits_never_pass(out):
     attach(engine, out / "rollout", side="rollout")
     with torch.no_grad():
         engine(*inputs)
-    attach(trainer, side="train")
     modules = {name: module for name, module in trainer.named_modules() if name != "blocks"}
 
     def flip(module, args, output):
@@ -138,7 +138,8 @@ def test_a_thousand_flipped_bits_never_pass(out):
         return flipped.requires_grad_()
 
     for trial in range(1001):
-        state.begin(Capture(str(out / str(trial))))
+        # As `attach` does, without its search of the whole heap for optimizers.
+        watch(start(Settings(str(out / str(trial))), discover=False), trainer).side = "train"
         # The first trial is the control.
         name = chance.choice(list(modules))
         with modules[name].register_forward_hook(flip if trial else lambda *args: None):
@@ -154,10 +155,10 @@ def test_fifty_kills_leave_dumps_that_open_with_every_finished_call(tmp_path):
         tmp_path,
         """
         import json, os, random, signal, time, torch
-        from paritycheck.hooks.tensors import kept as kept_module
+        from paritycheck.hooks.tensors import kept
         from tests.hooks.support import Toy, toy_inputs
 
-        kept_module.BATCH_BYTES = 200_000
+        kept.BATCH_BYTES = 200_000
         model, chance, finished = Toy(), random.Random(0), {}
         model(*toy_inputs())
         for trial in range(50):

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 PRELUDE = """
         import numpy as np, torch
         from paritycheck.dump.fingerprints import CHUNK, digest
-        from paritycheck.hooks.tensors import device
+        from paritycheck.hooks.tensors import device as hashing
 
         device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         torch.use_deterministic_algorithms(True)
@@ -35,7 +35,7 @@ def test_it_equals_the_hosts_digest_and_depends_on_every_bit_and_its_place(tmp_p
         tmp_path,
         """
         def on_device(rows):
-            queue = device.Queue(device)
+            queue = hashing.Queue(device)
             found = queue.digests(rows.to(device), len(rows))
             queue.collect()
             assert found() == [digest(row.view(torch.uint8).numpy().data) for row in rows]
@@ -44,7 +44,7 @@ def test_it_equals_the_hosts_digest_and_depends_on_every_bit_and_its_place(tmp_p
         for size in (0, 1, 240, 241, 256, 1023, 1024, 1025, 8192, 8193, 9001, 2 * CHUNK - 8, 2 * CHUNK, 3 * CHUNK + 8):
             on_device(torch.randint(256, (2 if size < CHUNK else 1, size), dtype=torch.uint8))
         on_device(torch.randint(256, (515,), dtype=torch.uint8)[3:].view(2, 256))
-        assert device._kernel_works(device)
+        assert hashing._kernel_works(device)
 
         base = torch.randn(20, 32).half()
         variants = [base, -base, base.flip(0), base.flip(1), base[[1, 0, *range(2, 20)]], base.roll(1)]
@@ -60,24 +60,21 @@ def test_a_call_recorded_on_the_device_is_the_same_record_with_one_wait(tmp_path
     run(
         tmp_path,
         """
-        from paritycheck import attach
-        from paritycheck.hooks.tensors import forms
-        from paritycheck.hooks.capture import state
+        from paritycheck import attach, detach
         from tests.hooks.support import Toy, events, sites, toy_inputs, weights
 
         model, inputs, waits = Toy().to(device), [each.to(device) for each in toy_inputs(batch=3)], []
-        collect = device.Queue.collect
-        device.Queue.collect = lambda queue: (waits.append(queue), collect(queue))
+        collect = hashing.Queue.collect
+        hashing.Queue.collect = lambda queue: (waits.append(queue), collect(queue))
         for rows in (1.0, 0.7):
             for where in ("host", "device"):
-                device.hashes_on_device = lambda tensor: where == "device"
-                forms.forms.clear()
+                hashing.hashes_on_device = lambda tensor: where == "device"
                 attach(model, f"{where}{rows}", values="all", rows=rows, sites=["blocks.0*"])
                 model(*inputs)
                 waits.clear()
                 model(*inputs)
                 assert len(waits) == (where == "device")
-                state.end()
+                detach()
             host, queued = events(f"host{rows}")[1], events(f"device{rows}")[1]
             assert host.layout == queued.layout and weights(host) == weights(queued)
             assert (host.digests == queued.digests).all() and (host.sketches == queued.sketches).all()
@@ -99,7 +96,7 @@ def test_it_compiles_for_a_gpu_and_a_kernel_that_cannot_run_is_not_used(tmp_path
             constants = {"chunk_size": CHUNK, "aligned": aligned}
             source = triton.compiler.ASTSource(_hash, types | dict.fromkeys(constants, "constexpr"), constants)
             assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
-        assert not device._kernel_works(torch.device("cpu"))
+        assert not hashing._kernel_works(torch.device("cpu"))
         """,
         interpret=False,
     )

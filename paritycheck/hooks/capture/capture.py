@@ -1,0 +1,143 @@
+"""A process's capture: its settings, its folder and budget, what it watches, and every hook that it has set."""
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from msgspec.structs import replace
+
+from paritycheck.dump import schema
+from paritycheck.dump.budget import Budget
+from paritycheck.dump.writer import Writer
+from paritycheck.hooks.boot.imports import ImportWatcher
+from paritycheck.hooks.boot.settings import Settings, encode
+from paritycheck.hooks.boot.variable import abandon, warn
+from paritycheck.hooks.capture.process import describe, device_name, libraries, place_in_job
+
+if TYPE_CHECKING:
+    from paritycheck.hooks.engines.protocol import Engine
+    from paritycheck.hooks.model.instances import Instance
+    from paritycheck.hooks.model.weights import Facts
+    from paritycheck.hooks.recorder.call import Call
+    from paritycheck.hooks.tensors.forms import Form
+
+_ABSENT = object()
+
+
+class _Open(threading.local):
+    call: "Call | None" = None
+
+
+class Capture:
+    def __init__(self, settings: Settings, imports: ImportWatcher) -> None:
+        self.settings = settings
+        self.imports = imports
+        # What `close` runs, last in first out, to take the hooks away.
+        self.undo = contextlib.ExitStack()
+        self.undo.callback(imports.close)
+        self.engines: tuple[Engine, ...] = ()
+        self.instances: MutableMapping[Any, Instance] = weakref.WeakKeyDictionary()
+        self.instance_numbers = itertools.count()
+        # The call of a DiT that each thread is in.
+        self.opened = _Open()
+        # Taps asked for whose function has not been wrapped yet.
+        self.waiting_taps: set[str] = set()
+        self.forms: dict[object, Form] = {}
+        self.weight_facts: dict[tuple[str, torch.dtype], Facts] = {}
+        # A forked child keeps all of the above, and needs a folder of its own.
+        self.needs_folder = True
+        self.stopped = False
+
+    def open_folder(self) -> None:
+        root = Path(self.settings.out)
+        self.needs_folder = self.stopped = False
+        self.lock = threading.RLock()
+        self.optimizer_steps = 0
+        # Layout ids by what they were made from, so that a layout is encoded once.
+        self.layouts: dict[object, str] = {}
+        self._lines: set[str] = set()
+        self._charged = 0
+        try:
+            self.process = describe(self.settings)
+            self.writer = Writer(root, self.process)
+            self.budget = Budget(root, self.process.host, self.settings.budget)
+        except OSError as error:
+            self.stopped = True
+            abandon(str(error), encode(self.settings))
+
+    def patch(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute of a class or module until the capture is closed."""
+        self.undo.callback(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
+        setattr(owner, name, value)
+
+    def close(self) -> None:
+        """Stop without marking the dump, and take the hooks away."""
+        self.stopped = True
+        self.undo.close()
+
+    def settle(self, device: torch.device, row_fraction: float) -> None:
+        """Complete process.json at the first call, when ranks have met and libraries are loaded."""
+        if self.process.device:
+            return
+        rank, world_size, job = place_in_job()
+        self.process = replace(
+            self.process,
+            rank=rank,
+            world_size=world_size,
+            job=job,
+            libraries=self.process.libraries | libraries(),
+            device=device_name(device),
+            row_fraction=row_fraction,
+        )
+        self.writer.describe(self.process)
+
+    def add_line(self, name: str, text: str) -> None:
+        if text not in self._lines:
+            self._lines.add(text)
+            self.writer.add_line(name, text)
+
+    def write(self, *arrays: Any, **fields: Any) -> None:
+        """Write a record with these fields, and with the digests, sketches and values given."""
+        with self.lock:
+            if self.stopped:
+                return
+            steps = self.optimizer_steps
+            self.writer.record(
+                schema.Record(seq=self.writer.seq, time=time.time_ns(), optimizer_steps=steps, **fields), *arrays
+            )
+            self.budget.spend(self.writer.bytes_written - self._charged)
+            self._charged = self.writer.bytes_written
+
+    def has_room(self) -> bool:
+        """Ask before an event is recorded: a capture is capped only when something is really left out."""
+        if self.budget.spent:
+            self.stop(schema.CAPPED, f"the budget of {self.settings.budget} bytes is spent; raise it with --budget")
+        return not self.stopped
+
+    def stop(self, suffix: str, reason: str) -> None:
+        if self.stopped:
+            return
+        self.stopped = True
+        try:
+            self.writer.end(suffix, reason)
+        except OSError:
+            abandon(reason, encode(self.settings))
+        else:
+            warn(f"capture has stopped in process {os.getpid()}: {reason}")
+
+
+def _restore(owner: Any, name: str, ours: object, before: object) -> None:
+    """A hook that something else has since wrapped stays where it is, and passes everything through."""
+    if vars(owner).get(name) is not ours:
+        return
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)

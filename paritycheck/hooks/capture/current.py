@@ -1,0 +1,77 @@
+"""Which capture this process has, and the rule that a fault in it never reaches the user's run."""
+
+import contextlib
+import functools
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from paritycheck.dump import schema
+from paritycheck.hooks.capture.capture import Capture
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_capture: Capture | None = None
+
+
+def activate(capture: Capture | None) -> None:
+    """Close the capture that there is, and put this one in its place."""
+    global _capture
+    closing, _capture = _capture, capture
+    if closing is not None:
+        closing.close()
+
+
+def active() -> Capture | None:
+    """The capture, whether or not it is still recording."""
+    return _capture
+
+
+def current() -> Capture | None:
+    """The capture, unless there is none or it has stopped. A forked child gets its own folder on first use."""
+    if _capture is not None and _capture.needs_folder:
+        _capture.open_folder()
+    return None if _capture is None or _capture.stopped else _capture
+
+
+def _leave_parents_folder() -> None:
+    if _capture is not None:
+        _capture.needs_folder = True
+
+
+os.register_at_fork(after_in_child=_leave_parents_folder)
+
+
+def fail(reason: str | Exception) -> None:
+    """Stop capturing, and mark the dump incomplete."""
+    if isinstance(reason, OSError):
+        reason = f"the dump could not be written: {reason}"
+    elif isinstance(reason, Exception):
+        place = traceback.extract_tb(reason.__traceback__)[-1]
+        reason = f"a fault in the recorder: {reason!r} at {Path(place.filename).name}:{place.lineno}"
+    if capture := current():
+        capture.stop(schema.INCOMPLETE, reason)
+
+
+def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
+    """For the recorder's own work: a fault in it ends the capture, and the function returns None."""
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            fail(error)
+            return None
+
+    return run
+
+
+def note(text: str) -> None:
+    """Leave a line in the dump for reports to show. A line is kept once; without a capture nothing happens."""
+    if capture := current():
+        with contextlib.suppress(OSError):
+            capture.add_line(schema.NOTES_FILE, text)

@@ -1,0 +1,74 @@
+"""What the recorder asks of a rollout engine. Nothing outside this folder names one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from paritycheck.dump.schema import Lora
+
+# Which part of a sharded engine a process is: (index, size) under tp, sp and cfg, where the size is above 1.
+Parallel = dict[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Names:
+    """All keys are the engine's names. What is not listed keeps its name."""
+
+    modules: dict[str, str] = field(default_factory=dict)
+    # A fused projection's parts, in the order of their outputs.
+    fused: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # A weight's name within its module.
+    weights: dict[str, str] = field(default_factory=dict)
+
+
+class LoraLayer(Protocol):
+    """Reads one layer that a LoRA adapter wraps. The wrapper keeps the plain layer as its `base_layer`."""
+
+    @property
+    def layer(self) -> Any: ...
+
+    def adapters(self) -> list[str]:
+        """The adapters that the layer's output includes."""
+
+    def state(self) -> Lora: ...
+
+    def factors(self) -> dict[str, Tensor]:
+        """lora_A and lora_B as this process multiplies them. A further adapter's carry its name."""
+
+
+class Engine(Protocol):
+    """One object for each engine and capture. It is asked in every process, whether or not the engine is loaded."""
+
+    def install(self) -> None:
+        """Arrange for the engine's own hooks, such as those on its step, to be set when it is imported."""
+
+    def owns(self, cls: type) -> bool:
+        """Whether a model of this class is the engine's, and so on the rollout side."""
+
+    def is_dit(self, cls: type) -> bool: ...
+
+    def watch_class(self, cls: type) -> None:
+        """Set the hooks that a watched class needs beside the one on its forward."""
+
+    def arguments(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments, with those that the engine gave the DiT beforehand."""
+
+    def circumstances(self, own: bool) -> dict[str, Any]:
+        """The fields of a call's record that the engine knows. `own` says that the model is the engine's."""
+
+    def parallel(self) -> Parallel: ...
+
+    def names(self, model: Any, paths: Iterable[str]) -> Names | None:
+        """What diffusers calls the model's modules. `paths` lists parents first."""
+
+    def returns_bias(self, cls: type) -> bool:
+        """Whether a layer of this class returns its bias beside its output."""
+
+    def lora_layer(self, module: Any) -> LoraLayer | None: ...
+
+
+def row_fraction(asked: float, parallel: Parallel) -> float:
+    """A shard of a latent has another key than the whole, so a sequence-sharded process keeps every row."""
+    return 1.0 if "sp" in parallel else asked

@@ -1,0 +1,78 @@
+"""sglang behind the Engine protocol."""
+
+import functools
+import weakref
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import guarded
+from paritycheck.hooks.engines.protocol import LoraLayer, Names, Parallel
+from paritycheck.hooks.engines.sglang.context import Context, parallel
+from paritycheck.hooks.engines.sglang.lora import SglangLora
+from paritycheck.hooks.engines.sglang.names import diffusers_names
+from paritycheck.hooks.engines.sglang.steps import StepHooks
+from paritycheck.hooks.tensors.nested import ancestry
+from paritycheck.hooks.tensors.signature import Signature
+
+
+def _own_bases(cls: type) -> set[str]:
+    return {base.__name__ for base in cls.__mro__ if base.__module__.startswith("sglang.")}
+
+
+class Sglang:
+    def __init__(self, capture: Capture) -> None:
+        self._capture, self._context = capture, Context()
+        # For each model, the cond that it was given before a call, by the key that the call passes in its place.
+        self._prepared: MutableMapping[Any, dict[object, dict[str, Any]]] = weakref.WeakKeyDictionary()
+
+    def install(self) -> None:
+        StepHooks(self._capture, self._context).install()
+
+    def owns(self, cls: type) -> bool:
+        return bool(_own_bases(cls))
+
+    def is_dit(self, cls: type) -> bool:
+        return "BaseDiT" in _own_bases(cls)
+
+    def watch_class(self, cls: type) -> None:
+        """LTX-2 projects its text once for all steps, and its calls carry only a key to the result."""
+        original = getattr(cls, "prepare_prompt_kv", None)
+        if original is None or hasattr(original, "_paritycheck"):
+            return
+        signature = Signature.of(original, skip=1)
+
+        @functools.wraps(original)
+        def prepare_prompt_kv(model: Any, *args: Any, **kwargs: Any) -> Any:
+            key = original(model, *args, **kwargs)
+            self._remember(model, key, signature.bind(args, kwargs))
+            return key
+
+        prepare_prompt_kv._paritycheck = True  # type: ignore[attr-defined]
+        self._capture.patch(cls, "prepare_prompt_kv", prepare_prompt_kv)
+
+    @guarded
+    def _remember(self, model: Any, key: object, cond: dict[str, Any]) -> None:
+        if model in self._capture.instances:
+            self._prepared.setdefault(model, {})[key] = {name: tensor.detach().clone() for name, tensor in cond.items()}
+
+    def arguments(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
+        if prepared := self._prepared.get(model):
+            given |= prepared.get(given.pop("cached_prompt_kv", None), {})
+        return given
+
+    def circumstances(self, own: bool) -> dict[str, Any]:
+        return self._context.circumstances(own)
+
+    def parallel(self) -> Parallel:
+        return parallel()
+
+    def names(self, model: Any, paths: Iterable[str]) -> Names | None:
+        loaded = vars(model).get("reverse_param_names_mapping")
+        return diffusers_names(paths, loaded, model.param_names_mapping) if loaded else None
+
+    def returns_bias(self, cls: type) -> bool:
+        return bool(ancestry(cls) & {"LinearBase", "WeightOnlyFP8Linear"})
+
+    def lora_layer(self, module: Any) -> LoraLayer | None:
+        return SglangLora(module) if "BaseLayerWithLoRA" in _own_bases(type(module)) else None

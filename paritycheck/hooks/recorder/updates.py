@@ -1,0 +1,38 @@
+"""Record each step of an optimizer."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.current import current, guarded
+from paritycheck.hooks.model.instances import find_held
+
+
+@guarded
+def _record_update(optimizer: Any) -> None:
+    if (capture := current()) and capture.instances and capture.has_room():
+        capture.optimizer_steps += 1
+        capture.write(kind="update", side=capture.settings.side, holds=find_held(capture, optimizer) or ())
+
+
+def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
+    if torch.compiler.is_compiling():
+        # A compiled step must leave its graph to be counted. The optimizer's arithmetic is over by now.
+        torch.compiler.disable(_record_update)(optimizer)
+    else:
+        _record_update(optimizer)
+
+
+def install(capture: Capture) -> None:
+    add_param_group = torch.optim.Optimizer.add_param_group
+
+    @functools.wraps(add_param_group)
+    def add_and_match(self: Any, *args: Any, **kwargs: Any) -> None:
+        add_param_group(self, *args, **kwargs)
+        find_held(capture, self)
+
+    capture.patch(torch.optim.Optimizer, "add_param_group", add_and_match)
+    capture.undo.enter_context(register_optimizer_step_post_hook(_after_step))

@@ -1,0 +1,37 @@
+"""Wait for torch to be imported. Every Python process of a captured run executes this file, so it imports little."""
+
+import os
+
+from paritycheck.hooks.boot.imports import ImportWatcher
+from paritycheck.hooks.boot.known_taps import KNOWN_TAPS
+from paritycheck.hooks.boot.variable import VARIABLE, abandon
+
+_KNOWN_MODULES = frozenset(tap.partition(":")[0] for tap in KNOWN_TAPS)
+
+
+class _Startup:
+    def __init__(self) -> None:
+        self._settings = ""
+        self._imports = ImportWatcher(self._is_tapped)
+
+    def install(self) -> None:
+        """Capture this process if the environment asks for it. Calling it again does nothing."""
+        if os.environ.get(VARIABLE) and not self._settings:
+            self._settings = os.environ[VARIABLE]
+            self._imports.when_imported("torch", self._start)
+
+    def _is_tapped(self, module: str) -> bool:
+        """A tapped module may be the one that first imports torch, so it is watched before the settings are read."""
+        return module in _KNOWN_MODULES or f'"{module}:' in self._settings
+
+    def _start(self, torch: object) -> None:
+        try:
+            from paritycheck.hooks.boot.settings import decode
+            from paritycheck.hooks.install import start
+
+            start(decode(self._settings), discover=True, imports=self._imports)
+        except Exception as error:
+            abandon(f"{type(error).__name__}: {error}", self._settings)
+
+
+install = _Startup().install
