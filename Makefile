@@ -1,4 +1,5 @@
 PYTHON ?= python3.11
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 STAMP := .venv/.installed
 
@@ -35,8 +36,16 @@ test-extended: setup
 .venv/sglang-%: | $(STAMP)
 	$(BIN)/pip install --quiet --no-deps --target $@ sglang==$* blake3 cloudpickle meteorjson scipy
 
-test-versions: .venv/sglang-0.5.21 .venv/sglang-1.0.1
+# The oldest Python and torch that are supported, which flow_grpo and DiffusionNFT pin.
+.venv/oldest/.installed: pyproject.toml | $(STAMP)
+	$(OLDEST_PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet -e . torch==2.6.0 diffusers==0.37.0 peft==0.17.1 'transformers<5'
+	touch $@
+
+test-versions: .venv/sglang-0.5.21 .venv/sglang-1.0.1 .venv/oldest/.installed
 	$(BIN)/pytest -m versions
 
 bench: setup
 	$(BIN)/python -m benchmarks
+
+-include omni.mk

@@ -5,9 +5,9 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-import click
+import typer
 
 from paritycheck.commands import options
 from paritycheck.commands.compare import EXIT_CODES
@@ -20,15 +20,18 @@ if TYPE_CHECKING:
     from paritycheck.result import Result
 
 
-@click.command(short_help="Change a recipe until it has parity.")
-@click.argument("recipe")
-@options.path_option("--out", required=True, metavar="RECIPE.toml", text="Where to write the aligned recipe.")
-@options.overrides
-@options.path_option("--dumps", metavar="DIR", text="Where to keep each round's dump. [default: under dumps/]")
-def align(recipe: str, out: Path, overrides: tuple[str, ...], dumps: Path | None) -> None:
+def align(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file or a built-in name.")],
+    out: Annotated[
+        Path, options.path_option("--out", metavar="RECIPE.toml", text="Where to write the aligned recipe.")
+    ],
+    overrides: options.Overrides = None,
+    dumps: Annotated[
+        Path | None,
+        options.path_option("--dumps", metavar="DIR", text="Where to keep each round's dump. [default: under dumps/]"),
+    ] = None,
+) -> None:
     """Run a recipe, change it as the findings say, and repeat until it has parity.
-
-    RECIPE is a TOML file or a built-in name.
 
     Exits 0 for parity, 1 when no setting removes a mismatch, and 2 when inconclusive or when the input cannot be used.
     """
@@ -36,7 +39,7 @@ def align(recipe: str, out: Path, overrides: tuple[str, ...], dumps: Path | None
     from paritycheck.paired.align import align_recipe
     from paritycheck.paired.recipe.load import load_recipe
 
-    loaded = load_recipe(recipe, [*overrides])
+    loaded = load_recipe(recipe, overrides or [])
     existing = next(parent for parent in out.absolute().parents if parent.exists())
     if out.is_dir() or not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"{out}: a recipe cannot be written here. Give --out a file in a folder that you can write.")

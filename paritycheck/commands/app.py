@@ -3,13 +3,14 @@
 import io
 import os
 import sys
+from typing import Annotated
 
-import click
+import typer
 
 from paritycheck.commands.align import align
 from paritycheck.commands.compare import compare
 from paritycheck.commands.console import say
-from paritycheck.commands.dump import dump
+from paritycheck.commands.dump import DumpCommand, dump
 from paritycheck.commands.env import env
 from paritycheck.commands.record import record
 from paritycheck.commands.show import show
@@ -18,13 +19,35 @@ from paritycheck.errors import InputError
 UNUSABLE = 2
 INTERRUPTED = 130
 
-
-@click.group(
-    commands=[dump, compare, record, align, show, env],
-    context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 120},
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-@click.version_option(package_name="paritycheck", message="paritycheck %(version)s")
-def app() -> None:
+app.command(cls=DumpCommand, short_help="Capture a built-in paired run, or your own command.")(dump)
+app.command(short_help="Say whether two sides agree bit for bit, and if not, why.")(compare)
+app.command(short_help="Record a standard that later runs must reproduce.")(record)
+app.command(short_help="Change a recipe until it has parity.")(align)
+app.command(short_help="List a dump, or print one of its tensors.")(show)
+app.command(short_help="Print the environment that captures a running cluster.")(env)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"paritycheck {version('paritycheck')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Check that a rollout engine and a trainer compute the same bits, and find out why not."""
 
 
@@ -43,11 +66,14 @@ def _explain(error: BaseException) -> None:
 
 
 def _invoke() -> None:
-    """click's own main would exit 1 on a closed pipe, on Ctrl-C and on any EOFError."""
     try:
-        with app.make_context("paritycheck", sys.argv[1:]) as context:
-            app.invoke(context)
-        sys.exit(0)
+        app(prog_name="paritycheck")
+    except SystemExit as stop:
+        # typer exits 1 on a closed pipe, and on an EOFError, which it takes for the user giving up.
+        cause = stop.__context__.__cause__ if isinstance(stop.__context__, typer.Abort) else stop.__context__
+        if isinstance(cause, BrokenPipeError | EOFError):
+            raise cause from None
+        raise
     finally:
         sys.stdout.flush()
 
@@ -58,11 +84,6 @@ def run() -> None:
         _invoke()
     except SystemExit:
         raise
-    except click.exceptions.Exit as stop:
-        sys.exit(stop.exit_code)
-    except click.ClickException as error:
-        error.show()
-        sys.exit(UNUSABLE)
     except BrokenPipeError:
         # Python flushes stdout once more as it exits, and would then change the exit code.
         sys.stdout = io.StringIO()

@@ -7,13 +7,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated
 
-import click
-
-from paritycheck.commands import options as options_module
+from paritycheck.commands import options
 from paritycheck.commands.console import progress
-from paritycheck.commands.options import path_option
 from paritycheck.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,22 +18,21 @@ if TYPE_CHECKING:
 
 EXIT_CODES = {"parity": 0, "mismatch": 1, "inconclusive": 2}
 STDOUT = Path("-")
-_REPORTS = ("json", "markdown", "junit", "html")
 
 
-@click.command(short_help="Say whether two sides agree bit for bit, and if not, why.")
-@click.argument("paths", nargs=-1, type=options_module.PATH, metavar="[PATH [PATH]]")
-@path_option("--metrics", metavar="JSONL", text="The run's metric stream; by default the dump's metrics.jsonl.")
-@path_option("--standard", metavar="FILE", text="A standard that the run must meet.")
-@click.option("--portable", is_flag=True, help="Judge the standard's portable part alone.")
-@options_module.metric_globs
-@options_module.config
-@click.option("--clip-range", default=1e-4, metavar="NUMBER", help="The trainer's clip range.")
-@path_option("--json", metavar="FILE", text="Write the result as JSON; - is stdout.")
-@path_option("--markdown", metavar="FILE", text="Write a Markdown summary.")
-@path_option("--junit", metavar="FILE", text="Write JUnit XML.")
-@path_option("--html", metavar="FILE", text="Write one offline HTML page.")
-def compare(paths: tuple[Path, ...], **options: Any) -> None:
+def compare(
+    paths: Annotated[list[Path] | None, options.path_argument("PATH", "One dump, or two things to compare.")] = None,
+    metrics: options.Stream = None,
+    standard: options.StandardFile = None,
+    portable: options.PortableOnly = False,
+    metric_globs: options.MetricGlobs = None,
+    config: options.ConfigFile = None,
+    clip_range: options.ClipRange = 1e-4,
+    json: options.JsonFile = None,
+    markdown: options.MarkdownFile = None,
+    junit: options.JunitFile = None,
+    html: options.HtmlFile = None,
+) -> None:
     """Say whether two sides agree bit for bit, and if not, why.
 
     Give one dump that holds both sides, or two paths: a rollout and a train dump, two runs of one side, two standards,
@@ -44,15 +40,26 @@ def compare(paths: tuple[Path, ...], **options: Any) -> None:
 
     Exits 0 for parity, 1 for a mismatch, and 2 when inconclusive or when the input cannot be used.
     """
-    from paritycheck.api import compare as compare_module
+    from paritycheck.api.compare import compare
     from paritycheck.result import Result
 
-    reports = {kind: path for kind in _REPORTS if (path := options.pop(kind)) is not None}
-    _guard([*reports.values()], [*paths, *(value for value in options.values() if isinstance(value, Path))])
+    paths = paths or []
+    asked = {"json": json, "markdown": markdown, "junit": junit, "html": html}
+    reports = {kind: path for kind, path in asked.items() if path is not None}
+    _guard([*reports.values()], [*paths, *filter(None, (metrics, standard, config))])
     _tune_memory()
     try:
         with progress() as meter:
-            result = compare_module.compare(*paths, progress=meter, **options)
+            result = compare(
+                *paths,
+                metrics=metrics,
+                standard=standard,
+                portable=portable,
+                config=config,
+                metric_globs=metric_globs or (),
+                clip_range=clip_range,
+                progress=meter,
+            )
     except InputError as error:
         # Otherwise CI would publish whatever an earlier run left in these files.
         _write(reports, Result(paths=tuple(map(str, paths)), doubts=(str(error),)))

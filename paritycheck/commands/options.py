@@ -1,25 +1,43 @@
-"""Kinds of option, and those that two commands share."""
+"""Kinds of option, and those that several commands share. Each is declared once, as an annotated type."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import click
-
-# Each reader says itself what is wrong with a path, and what to do.
-PATH = click.Path(path_type=Path, readable=False)
-
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+import typer
 
 
-def path_option(*names: str, metavar: str, text: str, **more: Any) -> Decorator:
-    return click.option(*names, type=PATH, metavar=metavar, help=text, **more)
+def path_option(*flags: str, metavar: str, text: str) -> Any:
+    # Each reader says itself what is wrong with a path, and what to do.
+    return typer.Option(*flags, metavar=metavar, help=text, readable=False, show_default=False)
 
 
-def repeated(*names: str, metavar: str, text: str, **more: Any) -> Decorator:
-    return click.option(*names, multiple=True, metavar=metavar, help=f"{text} May be repeated.", **more)
+def path_argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, readable=False, show_default=False)
 
 
-config = path_option("--config", "--waivers", metavar="TOML", text="Waivers, and tolerances for metrics.")
-metric_globs = repeated("--metric", "metric_globs", metavar="GLOB", text="Take only these metrics.")
-overrides = repeated("--set", "overrides", metavar="KEY=VALUE", text="Change a recipe's key.")
+def repeated(flag: str, *, metavar: str, text: str) -> Any:
+    return path_option(flag, metavar=metavar, text=f"{text} May be repeated.")
+
+
+Overrides = Annotated[list[str] | None, repeated("--set", metavar="KEY=VALUE", text="Change a recipe's key.")]
+
+# What a run is judged by.
+ConfigFile = Annotated[
+    Path | None, path_option("--config", "--waivers", metavar="TOML", text="Waivers, and tolerances for metrics.")
+]
+MetricGlobs = Annotated[list[str] | None, repeated("--metric", metavar="GLOB", text="Take only these metrics.")]
+Stream = Annotated[
+    Path | None,
+    path_option("--metrics", metavar="JSONL", text="The run's metric stream; by default the dump's metrics.jsonl."),
+]
+StandardFile = Annotated[
+    Path | None, path_option("--standard", metavar="FILE", text="A standard that the run must meet.")
+]
+PortableOnly = Annotated[bool, typer.Option("--portable", help="Judge the standard's portable part alone.")]
+ClipRange = Annotated[float, typer.Option("--clip-range", metavar="NUMBER", help="The trainer's clip range.")]
+
+# The reports.
+JsonFile = Annotated[Path | None, path_option("--json", metavar="FILE", text="Write the result as JSON; - is stdout.")]
+MarkdownFile = Annotated[Path | None, path_option("--markdown", metavar="FILE", text="Write a Markdown summary.")]
+JunitFile = Annotated[Path | None, path_option("--junit", metavar="FILE", text="Write JUnit XML.")]
+HtmlFile = Annotated[Path | None, path_option("--html", metavar="FILE", text="Write one offline HTML page.")]

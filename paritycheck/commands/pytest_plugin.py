@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -37,23 +36,18 @@ def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
         metric_globs: Sequence[str] = (),
     ) -> "Result":
         __tracebackhide__ = True
-        from paritycheck.api import compare
+        from paritycheck.api.compare import compare
+        from paritycheck.api.record import record
         from paritycheck.errors import InputError
         from paritycheck.report.details import waiver_lines
         from paritycheck.report.terminal import render
 
         try:
             if standard is not None and request.config.getoption("paritycheck_record"):
-                recording = compare.record(
-                    [*map(Path, paths)],
-                    [Path(metrics)] if metrics else [],
-                    Path(standard),
-                    config=Path(config) if config else None,
-                    metric_globs=metric_globs,
-                )
+                recording = record(*paths, standard=standard, metrics=metrics, config=config, metric_globs=metric_globs)
                 tell([f"recorded {standard}", *recording.changes])
             portable = portable or bool(standard and paths and request.config.getoption("paritycheck_portable"))
-            result = compare.compare(
+            result = compare(
                 *paths, metrics=metrics, standard=standard, portable=portable, config=config, metric_globs=metric_globs
             )
         except InputError as error:

@@ -1,37 +1,45 @@
 """paritycheck record."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-import click
+import typer
 
-from paritycheck.commands import options as options_module
+from paritycheck.commands import options
 from paritycheck.commands.console import progress, say
 from paritycheck.report.text import printable
 
 
-@click.command(short_help="Record a standard that later runs must reproduce.")
-@click.argument("dumps", nargs=-1, type=options_module.PATH, metavar="[DIR]...")
-@options_module.path_option("--standard", required=True, metavar="FILE", text="The standard to write.")
-@options_module.repeated(
-    "--metrics",
-    type=options_module.PATH,
-    metavar="JSONL",
-    text="A run's metric stream; by default its dump's metrics.jsonl.",
-)
-@options_module.metric_globs
-@options_module.config
-@click.option("--allow-mismatch", is_flag=True, help="Record a run that fails parity.")
-def record(dumps: tuple[Path, ...], standard: Path, metrics: tuple[Path, ...], **options: Any) -> None:
+def record(
+    standard: Annotated[Path, options.path_option("--standard", metavar="FILE", text="The standard to write.")],
+    dumps: Annotated[list[Path] | None, options.path_argument("DIR", "A run's dump.")] = None,
+    metrics: Annotated[
+        list[Path] | None,
+        options.repeated(
+            "--metrics", metavar="JSONL", text="A run's metric stream; by default its dump's metrics.jsonl."
+        ),
+    ] = None,
+    metric_globs: options.MetricGlobs = None,
+    config: options.ConfigFile = None,
+    allow_mismatch: Annotated[bool, typer.Option("--allow-mismatch", help="Record a run that fails parity.")] = False,
+) -> None:
     """Record a standard that later runs must reproduce.
 
     Give a dump for each run. Several runs must repeat one another. The standard keeps its waivers, its tolerances
     and its records of other hardware and library classes.
     """
-    from paritycheck.api import compare
+    from paritycheck.api.record import record
 
     with progress() as meter:
-        recording = compare.record(dumps, metrics, standard, progress=meter, **options)
+        recording = record(
+            *dumps or (),
+            standard=standard,
+            metrics=metrics,
+            config=config,
+            metric_globs=metric_globs or (),
+            allow_mismatch=allow_mismatch,
+            progress=meter,
+        )
     state = "new" if recording.created else "old -> new" if recording.changes else "nothing changed"
     for line in (f"Recorded {standard} ({state})", *(f"  {change}" for change in recording.changes)):
         print(printable(line))

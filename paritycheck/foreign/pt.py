@@ -58,7 +58,8 @@ def _load(file: str) -> object:
         raise InputError(f"{file}: before torch 2.6, a crafted .pt file can run code when loaded. Upgrade torch.")
     try:
         mapped = os.path.getsize(file) >= _MAP_FROM_BYTES and zipfile.is_zipfile(file)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return torch.load(file, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError:
         raise InputError(

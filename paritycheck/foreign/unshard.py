@@ -87,8 +87,10 @@ def unshard(shards: Sequence[Shard], what: str) -> Whole:
             notes.append(f"{what}: some of its replicas along {axis} were not dumped, and so not checked.")
     values = {key: shard.values for key, shard in parts.items()}
     for cut in reversed(cuts):
-        outer = dict.fromkeys(key[:-1] for key in values)
-        values = {key: _join([values[*key, index] for index in range(cut.size)], cut, what) for key in outer}
+        joined: dict[tuple[int, ...], list[np.ndarray]] = {}
+        for key in sorted(values):
+            joined.setdefault(key[:-1], []).append(values[key])
+        values = {key: _join(pieces, cut, what) for key, pieces in joined.items()}
     return Whole(values[()], failures, notes)
 
 

@@ -18,6 +18,6 @@ def loopback_store() -> Any:
 
     listener = socket.create_server((HOST, 0))
     port = listener.getsockname()[1]
-    return TCPStore(
-        HOST, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
-    )
+    # In torch 2.6, only the server without libuv takes a socket that is already open.
+    options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True, "use_libuv": False}
+    return TCPStore(HOST, port, is_master=True, master_listen_fd=listener.detach(), **options)

@@ -11,7 +11,7 @@ from paritycheck.result import Result
 _OUTCOMES = {"parity": None, "mismatch": "failure", "inconclusive": "error"}
 
 # The group, the name, the outcome's tag (None for a pass), and the lines that explain it.
-Case = tuple[str, str, str | None, Sequence[str]]
+JunitCase = tuple[str, str, str | None, Sequence[str]]
 
 
 def render(result: Result) -> str:
@@ -34,7 +34,7 @@ def render(result: Result) -> str:
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
 
 
-def _cases(result: Result) -> Iterator[Case]:
+def _cases(result: Result) -> Iterator[JunitCase]:
     summary = f"{result.verdict.upper()}  {headline(result)}"
     yield "verdict", "parity", _OUTCOMES[result.verdict], [summary, *terminal.render(result, 120).split("\n")[1:]]
     for number, finding in enumerate(result.findings, 1):

@@ -6,7 +6,7 @@ from paritycheck.result import Finding, Result, StandardCheck
 
 
 @dataclass(frozen=True)
-class Item:
+class Topic:
     """A cause or a reason, with what belongs under it."""
 
     title: str
@@ -66,7 +66,7 @@ def reasons(result: Result) -> list[str]:
     return [*result.failures, *result.doubts, *(result.standard.doubts if result.standard else ())]
 
 
-def finding_item(number: int, finding: Finding) -> Item:
+def finding_item(number: int, finding: Finding) -> Topic:
     others = f" and {count(len(finding.sites) - 1, 'more site')}" if len(finding.sites) > 1 else ""
     title = f"{number}. {finding.cause} at {finding.site}{others}, {finding.confidence}"
     effects = [f"It explains the {count(finding.downstream, 'tensor')} downstream."] if finding.downstream else []
@@ -75,10 +75,10 @@ def finding_item(number: int, finding: Finding) -> Item:
     lines = [finding.summary, f"Fix: {finding.fix}", " ".join(effects), *finding.evidence]
     if finding.capture:
         lines.append("To settle it, capture the values:")
-    return Item(title + (", waived" if finding.waived else ""), tuple(filter(None, lines)), finding.capture)
+    return Topic(title + (", waived" if finding.waived else ""), tuple(filter(None, lines)), finding.capture)
 
 
-def standard_item(check: StandardCheck | None) -> Item | None:
+def standard_item(check: StandardCheck | None) -> Topic | None:
     if check is None or not (check.failures or check.doubts):
         return None
     lines = []
@@ -89,10 +89,10 @@ def standard_item(check: StandardCheck | None) -> Item | None:
     if check.record_command:
         lines.append("If the change is meant, record it again:" if check.failures else "To record this run:")
     title = f"Standard: {count(len(check.failures), 'failure')}" if check.failures else "Standard: not judged in full"
-    return Item(title, tuple(lines), check.record_command)
+    return Topic(title, tuple(lines), check.record_command)
 
 
-def items(result: Result) -> list[Item]:
+def items(result: Result) -> list[Topic]:
     """In order of importance. Waived findings explain no failure, so they come last."""
     numbered = [(finding.waived, finding_item(number, finding)) for number, finding in enumerate(result.findings, 1)]
     standard = standard_item(result.standard)

@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from paritycheck.report.details import Section, sections
-from paritycheck.report.summary import Item, gap_line, headline, items, qualifiers, reasons
+from paritycheck.report.summary import Topic, gap_line, headline, items, qualifiers, reasons
+from paritycheck.report.tables import table_lines
 from paritycheck.report.text import printable
 from paritycheck.result import Result
 
@@ -59,7 +60,7 @@ def _wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
     return wrapper.wrap(printable(text[:MAX_TEXT]) + "..." * (len(text) > MAX_TEXT)) or [""]
 
 
-def _item_body(item: Item, width: int) -> Iterator[str]:
+def _item_body(item: Topic, width: int) -> Iterator[str]:
     for text in item.lines:
         yield from _wrap(text, width, "   ", "     ")
     if item.command:
@@ -75,13 +76,12 @@ def _section_body(section: Section, width: int) -> Iterator[str]:
 
 
 def _table(table: Sequence[Sequence[str]], width: int) -> Iterator[str]:
-    """A name too long for its column gets a line of its own."""
-    rows = [[printable(cell) for cell in row] for row in table]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    widths[0] = min(widths[0], max(width - 2 - sum(size + 2 for size in widths[1:] if size), NARROWEST_NAME))
-    for row in rows:
-        if len(row[0]) > widths[0]:
+    """A name too long for its column gets a line of its own, where it stays whole and can be copied."""
+    header, *rows = table
+    figures = max(map(len, table_lines(header[1:], (row[1:] for row in rows))))
+    room = max(width - figures - 4, NARROWEST_NAME)
+    fitted = [row if len(printable(row[0])) <= room else ("", *row[1:]) for row in rows]
+    for row, kept, line in zip(table, (header, *fitted), table_lines(header, fitted), strict=True):
+        if row[0] != kept[0]:
             yield from _wrap(row[0], width, "  ", "    ")
-            row[0] = ""
-        line = "  " + "  ".join(cell.ljust(size) for cell, size in zip(row, widths, strict=True)).rstrip()
-        yield from [line] if len(line) <= width else _wrap(line, width, rest="    ")
+        yield from [f"  {line}"] if len(line) + 2 <= width else _wrap(line, width, "  ", "    ")

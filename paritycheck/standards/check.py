@@ -11,13 +11,20 @@ from paritycheck.result import Result, Series, StandardCheck
 from paritycheck.standards.digests import departure, digest_failures
 from paritycheck.standards.format import Config, Metrics, Portable, Standard
 from paritycheck.standards.metrics import check_series, gap_warnings, select, tightest_tolerance
+from paritycheck.standards.observation import Observation, portable_part
 from paritycheck.standards.patterns import matches
 from paritycheck.standards.provenance import changes
-from paritycheck.standards.run import Run, portable_part
 
 
 def check_run(
-    run: Run, standard: Standard, path: Path, *, config: Config, globs: Sequence[str], portable: bool, command: str
+    run: Observation,
+    standard: Standard,
+    path: Path,
+    *,
+    config: Config,
+    globs: Sequence[str],
+    portable: bool,
+    command: str,
 ) -> Result:
     result, has_dump = run.result, run.machine_class is not None
     record = standard.classes.get(run.machine_class or "")

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from paritycheck.dump.schema import Count, Hex, Side
 from paritycheck.errors import InputError
 from paritycheck.numerics.dtypes import DTYPES, short
-from paritycheck.standards.files import MAX_FILE_BYTES, convert, parse_json, read_text, read_toml
+from paritycheck.textfiles import MAX_FILE_BYTES, convert, parse_json, read_text, read_toml
 
 FORMAT_VERSION = 1
 MAX_INTEGER = 2**63 - 1
@@ -48,6 +48,13 @@ class Config(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkno
     waivers: tuple[Waiver, ...] = ()
     # By a metric's name or glob.
     tolerances: dict[str, Tolerance] = {}
+
+    def over(self, standard: "Config | None") -> "Config":
+        """These rules with a standard's. They replace those of the same pattern."""
+        old = standard or Config()
+        replaced = {waiver.site for waiver in self.waivers}
+        waivers = (*(waiver for waiver in old.waivers if waiver.site not in replaced), *self.waivers)
+        return Config(waivers=waivers, tolerances=old.tolerances | self.tolerances)
 
 
 class Portable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -111,13 +118,8 @@ def load_standard(path: Path) -> Standard:
     return convert(data, Standard, path, "Mend that field; docs/standards.md describes them.")
 
 
-def load_config(path: Path | None, standard: Standard | None) -> Config:
-    """The standard's waivers and tolerances, with the file's. The file's replace those of the same pattern."""
-    old = standard or Config()
-    new = Config() if path is None else convert(read_toml(path), Config, path, "See docs/standards.md.")
-    replaced = {waiver.site for waiver in new.waivers}
-    waivers = (*(waiver for waiver in old.waivers if waiver.site not in replaced), *new.waivers)
-    return Config(waivers=waivers, tolerances=old.tolerances | new.tolerances)
+def load_config(path: Path | None) -> Config:
+    return Config() if path is None else convert(read_toml(path), Config, path, "See docs/standards.md.")
 
 
 def save_standard(path: Path, standard: Standard) -> None:

@@ -8,9 +8,9 @@ from typing import TypeGuard
 
 from paritycheck.errors import InputError
 from paritycheck.result import LogProb, Point, Series
-from paritycheck.standards.files import parse_json, read_text
 from paritycheck.standards.format import MAX_INTEGER, Metrics, Tolerance
 from paritycheck.standards.patterns import matches
+from paritycheck.textfiles import parse_json, read_text
 
 MAX_STREAM_BYTES = 64 << 20
 # Timings never repeat, so they are recorded only when asked for.

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from paritycheck.dump.reader import Event
 from paritycheck.dump.schema import RECIPE_FILE, Side
-from paritycheck.standards.files import read_toml
 from paritycheck.standards.format import Provenance
+from paritycheck.textfiles import read_toml
 
 RECIPE_PREFIX = "recipe."
 # Those whose kernels decide the bits. The others are provenance alone, so a change to them must meet the standard.

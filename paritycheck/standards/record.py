@@ -10,12 +10,12 @@ from paritycheck.standards.check import portable_changes
 from paritycheck.standards.digests import departure, digest_failures
 from paritycheck.standards.format import FORMAT_VERSION, ClassRecord, Config, Metrics, Provenance, Standard
 from paritycheck.standards.metrics import check_series, select, without_timings
+from paritycheck.standards.observation import Observation, portable_part
 from paritycheck.standards.provenance import RECIPE_PREFIX, changes
-from paritycheck.standards.run import Run, portable_part
 
 
 def build_standard(
-    runs: Sequence[Run], old: Standard | None, path: Path, config: Config, globs: Sequence[str]
+    runs: Sequence[Observation], old: Standard | None, path: Path, config: Config, globs: Sequence[str]
 ) -> Standard:
     run, old = runs[0], old or Standard(metrics={})
     metrics = _chosen_metrics(run, old, globs)
@@ -53,7 +53,7 @@ def _recipe(provenance: Provenance) -> Provenance:
     return {key: value for key, value in provenance.items() if key.startswith(RECIPE_PREFIX)}
 
 
-def _chosen_metrics(run: Run, old: Standard, globs: Sequence[str]) -> Metrics:
+def _chosen_metrics(run: Observation, old: Standard, globs: Sequence[str]) -> Metrics:
     """Without globs, a standard keeps the metrics that it has, so that recording again drops no check."""
     found = run.metrics or {}
     if globs:
@@ -69,7 +69,7 @@ def _chosen_metrics(run: Run, old: Standard, globs: Sequence[str]) -> Metrics:
     return chosen
 
 
-def _require_repeat(first: Run, other: Run, metrics: Metrics, config: Config) -> None:
+def _require_repeat(first: Observation, other: Observation, metrics: Metrics, config: Config) -> None:
     if first.machine_class != other.machine_class:
         raise InputError(
             f"{first.name} and {other.name} ran on different classes. Record each by a command of its own."

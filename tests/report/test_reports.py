@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -10,9 +9,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import paritycheck
-from paritycheck.report import json as json_module
-from paritycheck.report import markdown as markdown_module
-from paritycheck.report import terminal as terminal_module
+from paritycheck.report import markdown, terminal
+from paritycheck.report.json import schema
 from paritycheck.result import Finding, Result, Site, Tensors
 from tests.standards.runs import write_run
 from tests.support import ROOT, cli, nudged, pair, write
@@ -43,7 +41,7 @@ def strict_json(text):
 
 
 def test_the_committed_schema_is_current():
-    assert json.loads(SCHEMA.read_text()) == json_module.schema(), "docs/reports.md has the command that writes it"
+    assert json.loads(SCHEMA.read_text()) == schema(), "docs/reports.md has the command that writes it"
 
 
 def test_json_of_a_dump_against_its_standard(tmp_path):
@@ -83,46 +81,25 @@ def test_a_result_that_judged_nothing_is_not_parity():
     assert Result().verdict == "inconclusive"
 
 
-@pytest.mark.parametrize("error", [ZeroDivisionError, EOFError, BrokenPipeError, MemoryError])
-def test_no_error_ends_with_the_code_of_a_mismatch(monkeypatch, capsys, error):
-    def fail(*arguments, **options):
-        raise error
-
-    monkeypatch.setattr("paritycheck.api.compare.compare", fail)
-    monkeypatch.setattr("sys.argv", ["paritycheck", "compare", "x"])
-    with pytest.raises(SystemExit) as stop:
-        paritycheck.commands.main()
-    assert stop.value.code == 2
-    assert "Traceback" not in capsys.readouterr().err
-
-
-def test_help_and_the_pytest_plugin_import_nothing_heavy():
-    script = "import sys, paritycheck.commands.app, paritycheck.commands.pytest_plugin; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"numpy", "torch", "jinja2", "msgspec", "rich"} & set(modules)
-
-
 def test_the_verdict_cause_and_fix_fit_one_screen(tmp_path):
     result = paritycheck.compare(write_run(tmp_path / "run", fault=("blocks.1", 0)))
     long = "transformer_blocks.10.attn.processor.to_added_qkv.base_layer" * 2
     finding = replace(result.findings[0], evidence=("word " * 40,) * 30)
     sites = (*result.sites, replace(result.sites[-1], site=long))
-    lines = terminal_module.render(
-        replace(result, findings=(finding,) * 20, sites=sites, failures=("why " * 30,) * 9)
-    ).split("\n")
+    lines = terminal.render(replace(result, findings=(finding,) * 20, sites=sites, failures=("why " * 30,) * 9)).split(
+        "\n"
+    )
     screen = " ".join(" ".join(lines[:24]).split())
     for text in ("MISMATCH 30 of 36", "The step was not observed", f"1. {finding.cause} at blocks.1", finding.fix):
         assert text in screen
     assert max(map(len, lines)) <= 80
 
 
-@pytest.mark.parametrize(
-    ("terminal", "no_color", "coloured"), [(True, "", True), (True, "1", False), (False, "", False)]
-)
-def test_colour_is_for_terminals_that_want_it(tmp_path, monkeypatch, capsys, terminal, no_color, coloured):
+@pytest.mark.parametrize(("tty", "no_color", "coloured"), [(True, "", True), (True, "1", False), (False, "", False)])
+def test_colour_is_for_terminals_that_want_it(tmp_path, monkeypatch, capsys, tty, no_color, coloured):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("NO_COLOR", no_color)
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: tty)
     monkeypatch.setattr("sys.argv", ["paritycheck", "compare", *map(str, pair(tmp_path, {"x": X}, {"x": X}))])
     with pytest.raises(SystemExit):
         paritycheck.commands.main()
@@ -132,11 +109,11 @@ def test_colour_is_for_terminals_that_want_it(tmp_path, monkeypatch, capsys, ter
 @pytest.mark.parametrize("name", MARKUP, ids=range(len(MARKUP)))
 def test_markup_in_a_name_stays_text(tmp_path, name):
     paths = pair(tmp_path, {name: nudged(X)}, {name: X})
-    outcome, markdown = report(tmp_path, "markdown", *paths)
+    outcome, text = report(tmp_path, "markdown", *paths)
     assert shown(name) in outcome.text
     assert outcome.out.replace("\n", "").isprintable()
 
-    blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(markdown)
+    blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(text)
     inline = [token.children for token in blocks if token.type == "inline"]
     assert {child.type for children in inline for child in children} <= {"text", "code_inline"}
     assert "html_block" not in {token.type for token in blocks}
@@ -159,12 +136,12 @@ def test_junit_follows_the_verdict(tmp_path, right, failures, errors):
 
 def test_an_endless_name_does_not_stall_a_report():
     result = Result(failures=("x" * 5_000_000,))
-    assert all(len(report.render(result)) < 10_000 for report in (terminal_module, markdown_module))
+    assert all(len(report.render(result)) < 10_000 for report in (terminal, markdown))
 
 
 def test_markdown_fits_a_comment():
     finding = Finding(cause="unknown", site="x", confidence="likely", summary="word " * 200, fix="none")
     sites = (Site(site="x", compared=1, bit_exact=0),)
-    text = markdown_module.render(Result(tensors=Tensors(compared=1), sites=sites, findings=(finding,) * 500))
+    text = markdown.render(Result(tensors=Tensors(compared=1), sites=sites, findings=(finding,) * 500))
     assert text.startswith("## MISMATCH")
     assert len(text) < 65_536

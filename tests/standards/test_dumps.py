@@ -8,7 +8,7 @@ import pytest
 import paritycheck
 from paritycheck.result import Departure, LogProb
 from paritycheck.standards.check import _portable_failures
-from paritycheck.standards.run import log_prob_bound, portable_part
+from paritycheck.standards.observation import log_prob_bound, portable_part
 from tests.standards.runs import write_run
 from tests.support import cli, write
 

@@ -1,8 +1,9 @@
-"""Read the text files that users write and commit."""
+"""Read the text files that users write and commit: standards, streams, configs, recipes and families."""
 
+import difflib
 import json
-import tomllib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,12 +11,18 @@ import msgspec
 
 from paritycheck.errors import InputError
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 32 << 20
+MAX_TOML_BYTES = 1 << 20
 
 
-def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+def read_text(path: Path, limit: int = MAX_FILE_BYTES, if_large: str = "Use a shorter run, or fewer metrics.") -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(limit + 1)
@@ -24,7 +31,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text. Check the path, or save the file as UTF-8.") from None
     if len(text) > limit:
-        raise InputError(f"{path}: larger than the limit of {limit >> 20} MiB. Use a shorter run, or fewer metrics.")
+        raise InputError(f"{path}: larger than the limit of {limit >> 20} MiB. {if_large}")
     return text
 
 
@@ -34,8 +41,18 @@ def parse_json(text: str, where: str, advice: str) -> Any:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path, 1 << 20)
-    return _parse(lambda: tomllib.loads(text), "TOML", str(path), "Mend that line.")
+    return parse_toml(read_text(path, MAX_TOML_BYTES, "Check that it is the TOML file you mean."), str(path))
+
+
+def parse_toml(text: str, where: str) -> dict[str, Any]:
+    return _parse(lambda: tomllib.loads(text), "TOML", where, "Mend that line.")
+
+
+def unknown_key(source: str, key: str, known: Collection[str]) -> InputError:
+    # A key in the wrong table is likelier than a misspelling that happens to be another table's key.
+    misplaced = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key[:200], misplaced or known, n=1, cutoff=0)[0]
+    return InputError(f"{source}: unknown key {key[:200]!r}. The nearest known key is {nearest!r}.")
 
 
 def convert(data: object, kind: type[T], path: Path, advice: str) -> T:

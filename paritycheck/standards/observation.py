@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from paritycheck.comparator.pairing.sides import split_sides
-from paritycheck.dump.reader import Dump, Event
+from paritycheck.comparator.pairing.sides import Sides
+from paritycheck.dump.reader import Event
 from paritycheck.dump.schema import Side
 from paritycheck.numerics.dtypes import short
 from paritycheck.result import LogProb, Result
-from paritycheck.standards import provenance as provenance_module
 from paritycheck.standards.digests import Trace, trace
 from paritycheck.standards.format import Metrics, Portable, Provenance, SideDigests
 from paritycheck.standards.metrics import round_up
+from paritycheck.standards.provenance import machine_class, of_dump, of_this_machine
 
 # Two fp32 ULPs of a log-prob near 1. A gap below it is rounding, even where the recording happened to show none.
 LEAST_BOUND = 2.4e-7
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class Observation:
     name: str
     result: Result
     # None where the run has no stream.
@@ -33,20 +33,20 @@ class Run:
         return {side: each.summary() for side, each in self.traces.items()}
 
 
-def observe(name: str, dumps: Sequence[Dump], result: Result, metrics: Metrics | None) -> Run:
-    if not dumps:
-        return Run(name=name, result=result, metrics=metrics, provenance=provenance_module.of_this_machine())
+def observe(name: str, split: Sequence[Sides], result: Result, metrics: Metrics | None) -> Observation:
+    if not split:
+        return Observation(name=name, result=result, metrics=metrics, provenance=of_this_machine())
     events: dict[Side, list[Event]] = {}
-    for sides in split_sides(dumps):
+    for sides in split:
         for side in sorted(sides.present):
             events.setdefault(side, []).extend(sides.events[side])
     calls = {side: [event for event in found if event.record.kind == "call"] for side, found in events.items()}
-    return Run(
+    return Observation(
         name=name,
         result=result,
         metrics=metrics,
-        provenance=provenance_module.of_dump([dump.path for dump in dumps], calls),
-        machine_class=provenance_module.machine_class(calls),
+        provenance=of_dump([sides.dump.path for sides in split], calls),
+        machine_class=machine_class(calls),
         traces={side: trace(found) for side, found in events.items()},
     )
 

@@ -8,13 +8,22 @@ import pytest
 from tests.support import ROOT
 
 # Cases for each reader in the quick run. The long run has a hundred times as many.
-CASES = {"dump": 60, "standard": 60, "metrics": 60, "recipe": 200, "config": 100, "plain": 100}
+CASES = {
+    "dump": 60,
+    "faulty_dump": 60,
+    "standard": 60,
+    "unmet_standard": 40,
+    "metrics": 60,
+    "recipe": 200,
+    "config": 100,
+    "plain": 100,
+}
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(100, marks=pytest.mark.extended)])
 @pytest.mark.parametrize("target", CASES)
-def test_damaged_input_gives_a_result_or_a_refusal(target, times):
-    command = [sys.executable, "-m", "tests.report.fuzz", target, str(CASES[target] * times)]
+def test_damaged_input_is_refused_or_judged_and_never_passes_falsely(target, times):
+    command = [sys.executable, "-m", "tests.api.fuzz", target, str(CASES[target] * times)]
     # Each BLAS thread reserves memory, which on a large machine would use up the cap.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

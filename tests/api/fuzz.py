@@ -1,6 +1,7 @@
-"""Feed a reader damaged input under a memory cap: `python -m tests.report.fuzz TARGET CASES [SEED]`.
+"""Feed a reader damaged input under a memory cap: `python -m tests.api.fuzz TARGET CASES [SEED]`.
 
-Each case must end, within its time, in a result that every report renders or in an InputError.
+Each case must end, within its time, in a result that every report renders or in an InputError. Each target also
+holds the verdict against what the damage did: a real change never passes, and a mismatch never becomes a pass.
 """
 
 import json
@@ -11,25 +12,30 @@ import shutil
 import signal
 import sys
 import tempfile
-import tomllib
 import traceback
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 import tomli_w
 
 import paritycheck
 from paritycheck import InputError
-from paritycheck.api import compare
+from paritycheck.api.record import record
 from paritycheck.dump.fingerprints import digest, record_check
+from paritycheck.dump.reader import process_folders
 from paritycheck.dump.tensor_file import open_file
 from paritycheck.paired.recipe.load import load_recipe, recipe_text
 from paritycheck.report import html, junit, markdown, terminal
-from paritycheck.report import json as json_module
+from paritycheck.report.json import render as render_json
+from paritycheck.textfiles import parse_toml
+from tests.standards.runs import write_run
 from tests.support import pair
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+# What the undamaged fixture gives.
+WHOLE = (4, 236, ("portable", "digests", "metrics"))
 MEMORY_CAP = 2 << 30
 CPU_SECONDS = 10
 NUMBERS = [0, 1, -1, 2, 7, 2**31, 2**62, 2**64, 10**400, 0.5, -0.0, 5e-324, 1e308, -1e308, math.inf, math.nan]
@@ -78,7 +84,7 @@ def damage_json(rng, data):
 
 def damage_toml(rng, text):
     try:
-        return tomli_w.dumps(damage_tree(rng, tomllib.loads(text))).encode()
+        return tomli_w.dumps(damage_tree(rng, parse_toml(text, "the seed"))).encode()
     except (TypeError, AttributeError, ValueError):
         return damage_bytes(rng, text.encode())
 
@@ -94,9 +100,8 @@ def edit_metadata(path, key, edit):
     path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data[file.data_start :])
 
 
-def dump(rng, scratch):
-    folder = shutil.copytree(FIXTURE / "dump", scratch / "dump")
-    files = sorted(path for path in folder.glob("*/*") if path.is_file())
+def damage_dump(rng, folder):
+    files = sorted(path for process in process_folders(folder) for path in process.iterdir())
     path = rng.choice([*files, *(path for path in files if path.suffix == ".json")])
     roll = rng.random()
     if roll < 0.05:
@@ -112,11 +117,25 @@ def dump(rng, scratch):
         new_id = f"{digest(memoryview(data)):016x}"
         path.with_name(f"layout-{new_id}.json").write_bytes(data)
         records = sorted(path.parent.glob("0*.safetensors"))
-        for record in rng.sample(records, len(records) // 2):
-            edit_metadata(record, "record", lambda old: old.replace(old_id.encode(), new_id.encode()))
+        for chosen in rng.sample(records, len(records) // 2):
+            edit_metadata(chosen, "record", lambda old: old.replace(old_id.encode(), new_id.encode()))
     else:
         path.write_bytes(damage_json(rng, path.read_bytes()))
-    return paritycheck.compare(folder, standard=FIXTURE / "standard.json")
+
+
+def dump(rng, scratch):
+    damage_dump(rng, folder := shutil.copytree(FIXTURE / "dump", scratch / "dump"))
+    result = paritycheck.compare(folder, standard=FIXTURE / "standard.json")
+    if result.verdict == "parity":
+        assert (result.rows.paired, result.tensors.bit_exact, result.standard.parts) == WHOLE
+    return result
+
+
+def faulty_dump(rng, scratch):
+    damage_dump(rng, write_run(scratch / "dump", fault=("blocks.1", 1), samples=4))
+    result = paritycheck.compare(scratch / "dump")
+    assert result.verdict != "parity"
+    return result
 
 
 def standard(rng, scratch):
@@ -124,7 +143,16 @@ def standard(rng, scratch):
     path.write_bytes(damage_json(rng, (FIXTURE / "standard.json").read_bytes()))
     paritycheck.compare(FIXTURE / "standard.json", path)
     result = paritycheck.compare(FIXTURE / "dump", standard=path)
-    compare.record([FIXTURE / "dump"], [], path)
+    record(FIXTURE / "dump", standard=path)
+    return result
+
+
+def unmet_standard(rng, scratch):
+    """The run leaves the standard in its digests and in its metric, and one piece of damage cannot undo both."""
+    record(write_run(scratch / "first"), standard=(path := scratch / "standard.json"))
+    path.write_bytes(damage_json(rng, path.read_bytes()))
+    result = paritycheck.compare(write_run(scratch / "other", seed=1, loss=0.75), standard=path)
+    assert result.verdict != "parity"
     return result
 
 
@@ -133,20 +161,31 @@ def metrics(rng, scratch):
     index = rng.randrange(len(lines))
     lines[index] = damage_json(rng, lines[index])
     (path := scratch / "metrics.jsonl").write_bytes(b"\n".join(lines))
-    compare.record([], [path], scratch / "new.json")
+    record(metrics=path, standard=scratch / "new.json")
     assert paritycheck.compare(metrics=path, standard=scratch / "new.json").verdict == "parity"
-    return paritycheck.compare(metrics=path, standard=FIXTURE / "standard.json")
+    result = paritycheck.compare(metrics=path, standard=FIXTURE / "standard.json")
+    if result.verdict == "parity":
+        logged = {
+            name: value for line in path.read_bytes().splitlines() if line for name, value in json.loads(line).items()
+        }
+        assert (logged["rollout/reward/raw_mean"], logged["train/loss"]) == (0.5, 0.25)
+        assert math.isnan(logged["train/grad_norm"])
+    return result
 
 
 def recipe(rng, scratch):
     (path := scratch / "recipe.toml").write_bytes(damage_toml(rng, recipe_text(load_recipe("sd3-fp16"))))
-    recipe_text(load_recipe(path))
+    path.write_text(recipe_text(loaded := load_recipe(path)))
+    assert recipe_text(load_recipe(path)) == recipe_text(loaded)
 
 
 def config(rng, scratch):
     text = '[[waivers]]\nsite = "x"\nreason = "r"\ndtypes = ["fp16", "fp64"]\nmax_ulps = 1\nmax_rel = 0.1\n'
     (path := scratch / "config.toml").write_bytes(damage_toml(rng, text + "[tolerances.a]\nrtol = 0.1\n"))
-    return paritycheck.compare(*pair(scratch, {"x": np.ones(3, np.float16)}, {"x": np.zeros(3)}), config=path)
+    result = paritycheck.compare(*pair(scratch, {"x": np.ones(3, np.float16)}, {"x": np.zeros(3)}), config=path)
+    # The difference is beyond both of the waiver's bounds, and one piece of damage lifts only one.
+    assert result.verdict == "mismatch"
+    return result
 
 
 def plain(rng, scratch):
@@ -157,10 +196,16 @@ def plain(rng, scratch):
         np.savez_compressed(scratch / "x.npz", x=values)
         path = scratch / rng.choice(["x.npy", "x.npz"])
     path.write_bytes(damage_bytes(rng, path.read_bytes()))
-    return paritycheck.compare(whole, path)
+    result = paritycheck.compare(whole, path)
+    if result.verdict == "parity":
+        read = safetensors.numpy.load_file(path) if path.suffix == ".safetensors" else np.load(path)
+        assert (read if path.suffix == ".npy" else read["x"]).tobytes() == values.tobytes()
+    return result
 
 
-TARGETS = {target.__name__: target for target in (dump, standard, metrics, recipe, config, plain)}
+TARGETS = {
+    target.__name__: target for target in (dump, faulty_dump, standard, unmet_standard, metrics, recipe, config, plain)
+}
 
 
 def give_up(number, frame):
@@ -177,7 +222,8 @@ def main(target, cases, first_seed=0):
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 if (result := TARGETS[target](rng, Path(scratch))) is not None:
-                    for report in (terminal, json_module, markdown, junit, *[html] * (seed % 4 == 0)):
+                    render_json(result)
+                    for report in (terminal, markdown, junit, *[html] * (seed % 4 == 0)):
                         report.render(result)
                 outcomes["result"] += 1
             except InputError:

@@ -1,0 +1,39 @@
+"""Judge one run: the part that `compare` and `record` share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from paritycheck.api.request import Criteria
+from paritycheck.comparator.pairing.sides import Sides
+from paritycheck.comparator.pipeline import compare_dumps
+from paritycheck.dump.schema import METRICS_FILE
+from paritycheck.progress import Progress
+from paritycheck.result import Result, Series
+from paritycheck.standards.format import Metrics
+from paritycheck.standards.metrics import gap_warnings, load_stream
+from paritycheck.standards.waivers import apply_waivers
+
+
+def is_one_run(split: Sequence[Sides]) -> bool:
+    """One folder, or a folder for each side."""
+    return len(split) == 1 or not split[0].present & split[1].present
+
+
+def own_metrics(dumps: Sequence[Path]) -> Metrics | None:
+    """The stream that a run left in its dump."""
+    streams = (dump / METRICS_FILE for dump in dumps)
+    return next((load_stream(path) for path in streams if path.is_file() and path.stat().st_size), None)
+
+
+def judge(split: Sequence[Sides], metrics: Metrics | None, criteria: Criteria, progress: Progress) -> Result:
+    """Without dumps, the result holds the metrics alone."""
+    if not split:
+        return with_metrics(Result(), metrics)
+    result = compare_dumps(split, criteria.clip_range, progress)
+    return apply_waivers(with_metrics(result, metrics), criteria.config.waivers)
+
+
+def with_metrics(result: Result, metrics: Metrics | None) -> Result:
+    series = tuple(Series(name=name, observed=points) for name, points in (metrics or {}).items())
+    return replace(result, metrics=series, warnings=(*result.warnings, *gap_warnings(metrics or {}, result.log_prob)))
