@@ -1,12 +1,11 @@
 """The options that `dump` and `env` share."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import click
+import typer
 
 from paritycheck.commands.options import path_option, repeated
 from paritycheck.errors import InputError
@@ -14,29 +13,27 @@ from paritycheck.errors import InputError
 if TYPE_CHECKING:
     from paritycheck.hooks.boot.settings import Settings
 
-# All but the first are named as the fields of Settings.
-_OPTIONS = (
-    path_option("--out", metavar="DIR", text="A new folder. [default: one under dumps/]"),
-    click.option("--side", type=click.Choice(["train", "rollout"]), help="The side of every call. [default: inferred]"),
-    click.option(
-        "--values",
-        type=click.Choice(["boundary", "all"]),
-        default="boundary",
-        help="Whose values to keep. Digests are kept for every site.",
-    ),
-    repeated("--tap", "taps", metavar="MODULE:FUNCTION", text="Record a trainer's step function."),
-    repeated("--model", "models", metavar="CLASS", text="Settings this class, and no other DiT."),
-    repeated("--sites", metavar="GLOB", text="Record only these modules and the boundary."),
-    repeated("--ops", metavar="SITE", text="Record the operators within this module."),
-    click.option("--rows", default=1.0, metavar="SHARE", help="Keep this share of rows, the same on both sides."),
-    click.option("--budget", default="8GiB", metavar="SIZE", help="The most to write on one host."),
-)
+DEFAULT_BUDGET = "8GiB"
 
-
-def capture_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+Out = Annotated[Path | None, path_option("--out", metavar="DIR", text="A new folder. [default: one under dumps/]")]
+Side = Annotated[
+    Literal["train", "rollout"] | None, typer.Option("--side", help="The side of every call. [default: inferred]")
+]
+Values = Annotated[
+    Literal["boundary", "all"], typer.Option("--values", help="Whose values to keep. Digests are kept for every site.")
+]
+Taps = Annotated[
+    list[str] | None, repeated("--tap", metavar="MODULE:FUNCTION", text="Record a trainer's step function.")
+]
+Models = Annotated[list[str] | None, repeated("--model", metavar="CLASS", text="Capture this class, and no other DiT.")]
+Sites = Annotated[
+    list[str] | None, repeated("--sites", metavar="GLOB", text="Record only these modules and the boundary.")
+]
+Ops = Annotated[list[str] | None, repeated("--ops", metavar="SITE", text="Record the operators within this module.")]
+Rows = Annotated[
+    float, typer.Option("--rows", metavar="SHARE", help="Keep this share of rows, the same on both sides.")
+]
+Budget = Annotated[str, typer.Option("--budget", metavar="SIZE", help="The most to write on one host.")]
 
 
 def parse_size(text: str) -> int:
@@ -51,7 +48,10 @@ def checked_capture(budget: str, **options: Any) -> "Settings":
     """A capture with no folder yet, so that a mistake in the options leaves none behind."""
     from paritycheck.hooks.boot.settings import Settings
 
-    return Settings(out="", budget=parse_size(budget), **options)
+    given: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in options.items() if value is not None
+    }
+    return Settings(out="", budget=parse_size(budget), **given)
 
 
 def with_folder(capture: "Settings", out: Path | None) -> "Settings":

@@ -8,12 +8,13 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import click
+import typer
+from typer.core import TyperCommand
 
-from paritycheck.commands import options as options_module
-from paritycheck.commands.capture_options import capture_options, checked_capture, with_folder
+from paritycheck.commands import capture_options, options
+from paritycheck.commands.capture_options import checked_capture, with_folder
 from paritycheck.commands.console import progress, say
 from paritycheck.errors import InputError
 
@@ -24,35 +25,46 @@ DEFAULT_RECIPE = "sd3-fp16"
 _COMMAND = "paritycheck.command"
 
 
-class _Command(click.Command):
+class DumpCommand(TyperCommand):
     """The parser drops `--`, which is all that tells a command from a recipe."""
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:
             cut = args.index("--")
             args, ctx.meta[_COMMAND] = args[:cut], args[cut + 1 :]
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_Command, short_help="Settings a built-in paired run, or your own command.")
-@click.argument("recipe", nargs=-1, metavar="[RECIPE | -- COMMAND...]")
-@options_module.overrides
-@capture_options
-def dump(recipe: tuple[str, ...], overrides: tuple[str, ...], out: Path | None, **options: Any) -> None:
-    """Settings a recipe's paired run, or the DiT in every Python process that COMMAND starts.
+def dump(
+    context: typer.Context,
+    recipe: Annotated[list[str] | None, typer.Argument(metavar="RECIPE | -- COMMAND", help="What to run.")] = None,
+    overrides: options.Overrides = None,
+    out: capture_options.Out = None,
+    side: capture_options.Side = None,
+    values: capture_options.Values = "boundary",
+    taps: capture_options.Taps = None,
+    models: capture_options.Models = None,
+    sites: capture_options.Sites = None,
+    ops: capture_options.Ops = None,
+    rows: capture_options.Rows = 1.0,
+    budget: capture_options.Budget = capture_options.DEFAULT_BUDGET,
+) -> None:
+    """Capture a recipe's paired run, or the DiT in every Python process that COMMAND starts.
 
     RECIPE is a TOML file or a built-in name, such as sd3-bf16 or wan-fp32. The default is sd3-fp16.
 
     Exits 0 when it captured, 2 when it captured nothing, and with COMMAND's own code when that fails.
     """
-    capture = checked_capture(**options)
-    command = click.get_current_context().meta.get(_COMMAND)
+    capture = checked_capture(
+        budget, side=side, values=values, taps=taps, models=models, sites=sites, ops=ops, rows=rows
+    )
+    command = context.meta.get(_COMMAND)
     if command is None:
-        if len(recipe) > 1:
+        if recipe and len(recipe) > 1:
             raise InputError(f"dump takes one recipe. To capture a command: paritycheck dump -- {shlex.join(recipe)}")
         if capture.side:
             raise InputError("a recipe runs both sides. Leave out --side, or give a command after --.")
-        capture, code = _run_recipe(recipe[0] if recipe else DEFAULT_RECIPE, [*overrides], capture, out), 0
+        capture, code = _run_recipe(recipe[0] if recipe else DEFAULT_RECIPE, overrides or [], capture, out), 0
     else:
         if recipe or overrides:
             raise InputError("give a recipe with its --set options, or a command after --, but not both.")

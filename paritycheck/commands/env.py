@@ -2,28 +2,37 @@
 
 import json
 import shlex
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-import click
+import typer
 
-from paritycheck.commands.capture_options import capture_options, checked_capture, with_folder
+from paritycheck.commands import capture_options
+from paritycheck.commands.capture_options import checked_capture, with_folder
 from paritycheck.commands.console import say
 
 
-@click.command(short_help="Print the environment that captures a running cluster.")
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["shell", "ray"]),
-    help="Shell exports, or a Ray runtime_env. [default: both, the second as a comment]",
-)
-@capture_options
-def env(form: str | None, out: Path | None, **options: Any) -> None:
+def env(
+    form: Annotated[
+        Literal["shell", "ray"] | None,
+        typer.Option("--format", help="Shell exports, or a Ray runtime_env. [default: both, the second as a comment]"),
+    ] = None,
+    out: capture_options.Out = None,
+    side: capture_options.Side = None,
+    values: capture_options.Values = "boundary",
+    taps: capture_options.Taps = None,
+    models: capture_options.Models = None,
+    sites: capture_options.Sites = None,
+    ops: capture_options.Ops = None,
+    rows: capture_options.Rows = 1.0,
+    budget: capture_options.Budget = capture_options.DEFAULT_BUDGET,
+) -> None:
     """Make a dump's folder, and print the environment that captures into it, for a cluster that is already running."""
     from paritycheck.hooks.boot.launch import environment
 
-    capture = with_folder(checked_capture(**options), out)
+    capture = checked_capture(
+        budget, side=side, values=values, taps=taps, models=models, sites=sites, ops=ops, rows=rows
+    )
+    capture = with_folder(capture, out)
     variables = environment(capture)
     runtime_env = json.dumps({"env_vars": variables})
     if form == "ray":

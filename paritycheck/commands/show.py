@@ -6,13 +6,14 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-import click
+import typer
 
 from paritycheck.commands.console import progress
-from paritycheck.commands.options import PATH
+from paritycheck.commands.options import path_argument
 from paritycheck.errors import InputError
+from paritycheck.report.tables import table_lines
 from paritycheck.report.text import printable
 
 if TYPE_CHECKING:
@@ -21,13 +22,15 @@ if TYPE_CHECKING:
 _BRIEF = 12
 
 
-@click.command(short_help="List a dump, or print one of its tensors.")
-@click.argument("dump", type=PATH)
-@click.argument("site", required=False)
-@click.option("--call", type=int, metavar="N", help="Which call or step. [default: the first]")
-@click.option("--row", type=int, metavar="N", help="Which row of SITE. [default: all]")
-@click.option("--all", "everything", is_flag=True, help="Shorten nothing; list arguments and weights too.")
-def show(dump: Path, site: str | None, call: int | None, row: int | None, everything: bool) -> None:
+def show(
+    dump: Annotated[Path, path_argument("DUMP", "A dump's folder.")],
+    site: Annotated[str | None, typer.Argument(metavar="SITE", help="The tensor to print.")] = None,
+    call: Annotated[
+        int | None, typer.Option("--call", metavar="N", help="Which call or step. [default: the first]")
+    ] = None,
+    row: Annotated[int | None, typer.Option("--row", metavar="N", help="Which row of SITE. [default: all]")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Shorten nothing; list arguments and weights too.")] = False,
+) -> None:
     """List a dump's processes, calls, sites and sizes, or print SITE: a site, a module's argument or a weight."""
     from paritycheck.dump.reader import open_dump
 
@@ -42,11 +45,9 @@ def show(dump: Path, site: str | None, call: int | None, row: int | None, everyt
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]], everything: bool) -> Iterator[str]:
     half = _BRIEF // 2
     shortened = not everything and len(rows) > _BRIEF + 1
-    cells = [list(map(str, row)) for row in (header, *([*rows[:half], *rows[-half:]] if shortened else rows))]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     yield ""
-    for number, row in enumerate(cells):
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    for number, line in enumerate(table_lines(header, [*rows[:half], *rows[-half:]] if shortened else rows)):
+        yield line
         if shortened and number == half:
             yield f"... {len(rows) - _BRIEF} more; --all lists them"
 

@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from paritycheck.errors import InputError
 from paritycheck.families.family import Family
-from paritycheck.families.toml import read_toml, unknown_key
+from paritycheck.textfiles import read_toml, unknown_key
 
 PolicyKey = Literal["latents", "cond", "timestep"]
 PolicyValue = Literal["none", "default", "fp32", "bf16", "fp16"]

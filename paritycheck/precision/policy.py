@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from paritycheck.errors import InputError
 from paritycheck.families.registry import family_named
-from paritycheck.families.toml import unknown_key
 from paritycheck.precision.dtypes import TORCH_NAMES, torch_dtype
+from paritycheck.textfiles import unknown_key
 
 if TYPE_CHECKING:
     import torch

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -13,10 +12,10 @@ from msgspec import inspect
 
 from paritycheck.errors import InputError
 from paritycheck.families.registry import families, family_named
-from paritycheck.families.toml import read_toml, unknown_key
 from paritycheck.paired.model import family_of_model
 from paritycheck.paired.recipe.checks import check
 from paritycheck.paired.recipe.schema import Dtype, Recipe
+from paritycheck.textfiles import parse_toml, read_toml, unknown_key
 
 DEFAULT_RECIPE = "sd3-fp16"
 
@@ -140,8 +139,8 @@ def _parse(overrides: Sequence[str]) -> Settings:
 def _value(text: str, kind: inspect.Type | None) -> Any:
     """What the text means for a key of this type. Strings need no quotes, and lists no brackets."""
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
+        value = parse_toml(f"value = {text}", "--set")["value"]
+    except InputError:
         value = text
     if isinstance(kind, inspect.VarTupleType) and not isinstance(value, list):
         items = text.removeprefix("[").removesuffix("]").split(",") if value is text else [text]

@@ -19,7 +19,7 @@ def _bind_stores(torch):
             listener = socket.create_server(("127.0.0.1", given["port"]))
             port = listener.getsockname()[1]
             serving.add(port)
-            kwargs["master_listen_fd"] = listener.detach()
+            kwargs |= {"master_listen_fd": listener.detach(), "use_libuv": False}
             if "port" in kwargs:
                 kwargs["port"] = port
             else:
