@@ -1,12 +1,11 @@
 """What the recorder asks of a rollout engine. Nothing outside this folder names one."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from paritycheck.dump.schema import Lora
+from paritycheck.dump.schema import Lora, Scalar
 
 # Which part of a sharded engine a process is: (index, size) under tp, sp and cfg, where the size is above 1.
 Parallel = dict[str, tuple[int, int]]
@@ -21,6 +20,10 @@ class Names:
     fused: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # A weight's name within its module.
     weights: dict[str, str] = field(default_factory=dict)
+    # For a module whose weights diffusers keeps in another: that one's path in diffusers.
+    owners: dict[str, str] = field(default_factory=dict)
+    # Modules that take and give (batch, tokens, heads, width), where diffusers has the heads before the tokens.
+    transposed: set[str] = field(default_factory=set)
 
 
 class LoraLayer(Protocol):
@@ -58,10 +61,13 @@ class Engine(Protocol):
     def circumstances(self, own: bool) -> dict[str, Any]:
         """The fields of a call's record that the engine knows. `own` says that the model is the engine's."""
 
+    def flags(self, model: Any) -> dict[str, Scalar]:
+        """For a model that it owns: the engine's name, and its settings that can change a result's bits."""
+
     def parallel(self) -> Parallel: ...
 
-    def names(self, model: Any, paths: Iterable[str]) -> Names | None:
-        """What diffusers calls the model's modules. `paths` lists parents first."""
+    def names(self, model: Any, modules: Any) -> Names | None:
+        """What diffusers calls the model's modules. They are given by path, parents first, below any wrapper."""
 
     def returns_bias(self, cls: type) -> bool:
         """Whether a layer of this class returns its bias beside its output."""

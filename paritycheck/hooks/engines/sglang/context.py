@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from paritycheck.dump.schema import Scalar
 from paritycheck.hooks.capture.current import fail
 from paritycheck.hooks.engines.protocol import Parallel
 
@@ -58,6 +59,23 @@ class Context:
             "branch": branch,
             "warm_up": bool(batch.is_warmup),
         }
+
+
+def switches(model: Any) -> dict[str, Scalar]:
+    """The settings with which sglang trades the reference's bits for speed."""
+    found: dict[str, Scalar] = {"cache_dit": bool(vars(model).get("_is_cached"))}
+    context = getattr(sys.modules.get(f"{RUNTIME}.managers.forward_context"), "_forward_context", None)
+    request = getattr(getattr(context, "forward_batch", None), "sampling_params", None)
+    levels = getattr(sys.modules.get("sglang.multimodal_gen.configs.sample.sampling_params"), "QUALITY_LEVELS", None)
+    if levels and hasattr(request, "quality"):
+        # The level that fuses nothing is "lossless" in 0.5.21. Later releases call it "exact", and fuse at "lossless".
+        found |= {"quality": str(getattr(request, "quality", "")), "unfused_quality": levels[0]}
+    if request is not None:
+        found["teacache"] = bool(getattr(request, "enable_teacache", False))
+    server = getattr(sys.modules.get(f"{RUNTIME}.server_args.server_args"), "_global_server_args", None)
+    if server is not None:
+        found["breakable_cuda_graph"] = bool(getattr(server, "enable_breakable_cuda_graph", False))
+    return found
 
 
 def parallel() -> Parallel:

@@ -2,16 +2,19 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+from paritycheck.dump.engines import ENGINE_FLAG, SGLANG
+from paritycheck.dump.schema import Scalar
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import guarded
 from paritycheck.hooks.engines.protocol import LoraLayer, Names, Parallel
-from paritycheck.hooks.engines.sglang.context import Context, parallel
+from paritycheck.hooks.engines.sglang.context import RUNTIME, Context, moved, parallel, switches
 from paritycheck.hooks.engines.sglang.lora import SglangLora
 from paritycheck.hooks.engines.sglang.names import diffusers_names
 from paritycheck.hooks.engines.sglang.steps import StepHooks
+from paritycheck.hooks.engines.workers import watch_worker
 from paritycheck.hooks.tensors.nested import ancestry
 from paritycheck.hooks.tensors.signature import Signature
 
@@ -28,6 +31,7 @@ class Sglang:
 
     def install(self) -> None:
         StepHooks(self._capture, self._context).install()
+        watch_worker(self._capture, SGLANG, f"{RUNTIME}.managers.gpu_worker", "GPUWorker", moved)
 
     def owns(self, cls: type) -> bool:
         return bool(_own_bases(cls))
@@ -64,12 +68,15 @@ class Sglang:
     def circumstances(self, own: bool) -> dict[str, Any]:
         return self._context.circumstances(own)
 
+    def flags(self, model: Any) -> dict[str, Scalar]:
+        return {ENGINE_FLAG: SGLANG, **switches(model)}
+
     def parallel(self) -> Parallel:
         return parallel()
 
-    def names(self, model: Any, paths: Iterable[str]) -> Names | None:
+    def names(self, model: Any, modules: Mapping[str, Any]) -> Names | None:
         loaded = vars(model).get("reverse_param_names_mapping")
-        return diffusers_names(paths, loaded, model.param_names_mapping) if loaded else None
+        return diffusers_names(modules, loaded, model.param_names_mapping) if loaded else None
 
     def returns_bias(self, cls: type) -> bool:
         return bool(ancestry(cls) & {"LinearBase", "WeightOnlyFP8Linear"})
