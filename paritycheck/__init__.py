@@ -7,20 +7,36 @@ The public API is the `__all__` of this package and of its sub-packages. Everyth
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from paritycheck.api.compare import compare
+    from paritycheck.api.record import record
     from paritycheck.dump.browse import load
     from paritycheck.errors import InputError
     from paritycheck.hooks.attach import attach, detach, tap
     from paritycheck.precision import InputDtypePolicy
+    from paritycheck.result import Finding, Result
 
-__all__ = ["InputDtypePolicy", "InputError", "attach", "compare", "detach", "load", "tap"]
+__all__ = [
+    "Finding",
+    "InputDtypePolicy",
+    "InputError",
+    "Result",
+    "attach",
+    "compare",
+    "detach",
+    "load",
+    "record",
+    "tap",
+]
 
 _HOMES = {
+    "Finding": "result",
     "InputDtypePolicy": "precision",
     "InputError": "errors",
+    "Result": "result",
     "attach": "hooks.attach",
     "compare": "api.compare",
     "detach": "hooks.attach",
     "load": "dump.browse",
+    "record": "api.record",
     "tap": "hooks.attach",
 }
 

@@ -30,7 +30,7 @@ def judge(split: Sequence[Sides], metrics: Metrics | None, criteria: Criteria, p
     """Without dumps, the result holds the metrics alone."""
     if not split:
         return with_metrics(Result(), metrics)
-    result = compare_dumps(split, criteria.clip_range, progress)
+    result = compare_dumps(split, criteria.clip_range, progress).result
     return apply_waivers(with_metrics(result, metrics), criteria.config.waivers)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from paritycheck.dump.reader import Dump, Event, Stored, open_dump
 from paritycheck.dump.schema import Weight
+from paritycheck.dump.sites import is_step
 from paritycheck.errors import InputError
 
 
@@ -41,7 +42,7 @@ def find(dump: Dump, site: str, call: int | None) -> tuple[int, Event]:
         known.update(event.table.index, weights_of(event))
         if site in known:
             return number, event
-    if call is not None and events[call].record.kind != "call" and not site.startswith("step."):
+    if call is not None and events[call].record.kind != "call" and not is_step(site):
         raise InputError(
             f"{dump.path}: number {call} is a record of the kind {events[call].record.kind}, not a call of the DiT, "
             f"and has no site {site!r}. `paritycheck show DUMP` lists each number's kind."

@@ -22,13 +22,13 @@ _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 def measure(left: np.ndarray, right: np.ndarray) -> Difference:
     """With two dtypes, `max_ulps` is 0 exactly when the coarser tensor is a cast of the finer."""
     flat_left, flat_right = left.reshape(-1), right.reshape(-1)
-    tally = Tally(left.shape)
+    tally = RunningDifference(left.shape)
     for start in range(0, left.size, BLOCK):
         tally.add(flat_left[start : start + BLOCK], flat_right[start : start + BLOCK])
     return tally.difference()
 
 
-class Tally:
+class RunningDifference:
     """One tensor's difference, gathered from consecutive flat blocks."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:

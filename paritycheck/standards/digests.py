@@ -12,11 +12,11 @@ from xxhash import xxh3_64_intdigest
 
 from paritycheck.dump.reader import Event, Folder, Stored, Table
 from paritycheck.dump.schema import Side
+from paritycheck.dump.sites import TIMESTEP
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result import Departure
 from paritycheck.standards.format import SideDigests
 
-TIMESTEP_SITE = "input.timestep"
 # What a standard keeps for each side, from the start of the run.
 MAX_STEPS = 200
 MAX_MARKS = 8000
@@ -90,7 +90,7 @@ def _labels(events: Sequence[Event]) -> Iterator[list[str]]:
         weights = seen.setdefault((event.folder, record.instance, record.adapters == ()), {})
         version = record.optimizer_steps or weights.setdefault(record.weights, len(weights))
         if record.step is None:
-            steps = [_timestep_label(event.site(row, TIMESTEP_SITE), timesteps) for row in rows]
+            steps = [_timestep_label(event.site(row, TIMESTEP), timesteps) for row in rows]
         else:
             steps = [f"step {record.step}"] * len(rows)
         latest[event.folder] = [f"weights {version}, {step}" for step in steps]
@@ -161,7 +161,7 @@ def _first_departure(side: Side, recorded: SideDigests, run: Trace) -> tuple[int
         if label not in recorded.steps:
             if len(recorded.steps) >= MAX_STEPS:
                 return None
-            return started, Departure(side=side, step=label, site=TIMESTEP_SITE if "timestep" in label else None)
+            return started, Departure(side=side, step=label, site=TIMESTEP if "timestep" in label else None)
         digest, _, marks = recorded.steps[label].partition(" ")
         if digest != f"{_sum(digests):016x}":
             comparable = marks and recorded.sites == _names_digest(run.sites)

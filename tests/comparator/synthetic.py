@@ -16,7 +16,7 @@ class Recorder:
         self.side, self.parallel = side, parallel or {}
         self.writer = Writer(root, Process(digest=DIGEST, host=host, pid=1, values="all", **process))
 
-    def call(self, time, tensors, **fields):
+    def call(self, time, tensors, keep=True, **fields):
         """One row. `tensors` holds the latent first, by site."""
         roles = {site: "input" if site.startswith("input.") else "output" for site in tensors}
         modules = {site: "" if site.startswith(("input.", "output")) else site for site in tensors}
@@ -25,7 +25,7 @@ class Recorder:
             for site, value in tensors.items()
         )
         layout = self.writer.layout(Layout(model="Model", slots=slots, parallel=self.parallel))
-        values = {digest_array(value): as_bytes(value) for value in tensors.values()}
+        values = {digest_array(value): as_bytes(value) for value in tensors.values() if keep}
         digests = np.array([[digest_array(value) for value in tensors.values()]], np.uint64)
         record = self._record("call", time, layout=layout, batch=1, side=self.side, grad=self.side == "train", **fields)
         self.writer.record(record, digests, sketch(next(iter(tensors.values())))[None], values)

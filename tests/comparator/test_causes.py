@@ -59,6 +59,38 @@ FAULTS = {
     "next_latent_rounded": ("latent-rounding", "step.prev_sample", "confirmed", "float8_e4m3fn"),
 }
 
+# By scenario, or else by cause: words that the fix must have.
+FIXES = {
+    "input-cast": "Pass the rollout's value as it is",
+    "timestep_cast_in_rollout": 'timestep to "fp16"',
+    "cond_two_casts": 'cond to "none"',
+    "input-value": "latents, timestep and cond together",
+    "cond_noisy": "Replay the tensor that the rollout returned",
+    "one_stranger": "every rollout process was captured",
+    "padding": "at the length, and with the mask, that the rollout used",
+    "other_dtype": "Run the train forward in bf16",
+    "linear_in_fp32": "a local autocast in the train module",
+    "weight-cast": "sees the rollout's fp32 values",
+    "weight_other": "sends and binds bias",
+    "no_sync": "sync did not reach this tensor",
+    "adapter_permuted": "mapping from names to tensors",
+    "lora-missing": "Load the adapter into the rollout model",
+    "lora-scale": "one alpha / rank",
+    "lora-merge": 'merge_mode="dynamic"',
+    "randomness": "Set dropout to 0",
+    "kernel": "one implementation on both sides",
+    "other_eps": "Set eps to 1e-06 in the train module",
+    "unknown": "dump --ops transformer_blocks.",
+    "cfg": "the rollout's guidance scale, formula and dtype",
+    "no_negative_branch": "Run both branches in the trainer",
+    "schedule": "sigmas that the rollout returned",
+    "noise_level": "the rollout's step type, noise level",
+    "step_type": "the rollout's step type, noise level",
+    "mean_reordered": "its order of operations",
+    "mean_in_half": "the mean in fp32, outside autocast",
+    "latent-rounding": "latents as the rollout returned them",
+}
+
 STACKED = {
     "stacked_cast_scale_cfg": [
         ("input-cast", TIMESTEP),
@@ -88,7 +120,7 @@ def test_a_fault_is_named(judged, name):
     (finding,) = result.findings
     assert confidence in (None, finding.confidence)
     assert words in " ".join([finding.summary, *finding.evidence])
-    assert finding.fix
+    assert FIXES[name if name in FIXES else cause] in finding.fix
 
 
 @pytest.mark.parametrize("name", STACKED)

@@ -1,1 +1,1 @@
-"""One file for each cause. `registry` lists them in order."""
+"""Stage 5: one file for each cause. `registry` lists them in order."""

@@ -1,14 +1,21 @@
 """batch-shape: the same row rounds differently in a batch of another size."""
 
 from paritycheck.comparator.evidence.case import Case
-from paritycheck.comparator.evidence.roots import Root
-from paritycheck.comparator.evidence.views import Half, View
+from paritycheck.comparator.evidence.circumstances import root_evidence
+from paritycheck.comparator.evidence.symptoms import (
+    Symptom,
+    UnequalRoot,
+)
+from paritycheck.comparator.evidence.views import Half
 from paritycheck.comparator.pairing.rows import rows_of
 from paritycheck.comparator.pairing.samples import is_joint
 from paritycheck.result import Finding
 
 
-def explain(case: Case, view: View, root: Root) -> Finding | None:
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, UnequalRoot) or (symptom.beyond_rounding):
+        return None
+    view, root = symptom.view, symptom.root
     left, right = view.pair.left, view.pair.right
     sizes = _batch(root.unit.left), _batch(root.unit.right)
     classes = root.unit.left.class_name, root.unit.right.class_name
@@ -38,7 +45,9 @@ def explain(case: Case, view: View, root: Root) -> Finding | None:
             f"{case.both(*sizes)}. The kernel sums in another order."
         ),
         fix=fix,
+        evidence=root_evidence(case, view, root, symptom.values),
         settings=case.settings(settings),
+        capture=None if symptom.values else case.capture,
     )
 
 

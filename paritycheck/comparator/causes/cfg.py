@@ -9,9 +9,18 @@ import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, rounding_level, size_of
 from paritycheck.comparator.evidence.log_probs import guidance_weights
-from paritycheck.comparator.judging.steps import GUIDED, StepPair
-from paritycheck.comparator.pairing.rows import Pair, Row
-from paritycheck.dump.sites import OUTPUT
+from paritycheck.comparator.evidence.symptoms import (
+    MissingBranches,
+    Symptom,
+    UnequalStep,
+)
+from paritycheck.comparator.pairing.rows import DumpRow, Pair
+from paritycheck.comparator.pairing.steps import StepPair
+from paritycheck.dump.sites import (
+    COND,
+    GUIDED,
+    OUTPUT,
+)
 from paritycheck.numerics.casts import relative_distance, round_numbers
 from paritycheck.numerics.dtypes import cast, same_bits, short, widen
 from paritycheck.result import Cause, Finding
@@ -24,11 +33,20 @@ _FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray, float, Round], np.ndarray
 }
 
 
-def explain_missing(case: Case, missing: Sequence[tuple[Pair, Row]]) -> Finding:
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    match symptom:
+        case MissingBranches(missing):
+            return _missing_branch(case, missing)
+        case UnequalStep(step, site, outputs_equal) if site == GUIDED:
+            return _other_guidance(case, step, outputs_equal)
+    return None
+
+
+def _missing_branch(case: Case, missing: Sequence[tuple[Pair, DumpRow]]) -> Finding:
     pair, absent = missing[0]
     ours, theirs = pair.right.input_digests(), absent.input_digests()
     differing = [site for site in theirs if ours.get(site) != theirs[site]]
-    site = next((site for site in differing if site == "input.encoder_hidden_states"), (differing or list(theirs))[0])
+    site = next((site for site in differing if site == COND), (differing or list(theirs))[0])
     branch = absent.record.branch or "second"
     return Finding(
         cause="cfg",
@@ -40,7 +58,7 @@ def explain_missing(case: Case, missing: Sequence[tuple[Pair, Row]]) -> Finding:
     )
 
 
-def explain(case: Case, step: StepPair, outputs_equal: bool) -> Finding | None:
+def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding | None:
     """Behind unequal DiT outputs, only a clearly different scale is a cause of its own."""
     guided = step.values(GUIDED)
     if guided is None or guided[0].size != guided[1].size:

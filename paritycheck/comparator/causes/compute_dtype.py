@@ -1,22 +1,37 @@
 """compute-dtype: the model, or one module, computes in another precision."""
 
+import numpy as np
+
 from paritycheck.comparator.evidence.case import (
     Case,
     compute_dtype,
     held_in_half,
-    load_both,
     weight_dtype,
     within_rounding,
 )
 from paritycheck.comparator.evidence.roots import MODEL, Root
+from paritycheck.comparator.evidence.symptoms import (
+    Symptom,
+    UnequalRoot,
+    WholeCall,
+)
 from paritycheck.comparator.evidence.views import View
-from paritycheck.comparator.pairing.rows import Row
+from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.numerics.casts import relate
 from paritycheck.numerics.dtypes import short
 from paritycheck.result import Finding
 
 
-def explain_model(case: Case, view: View) -> Finding | None:
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    match symptom:
+        case WholeCall(view):
+            return _whole_model(case, view)
+        case UnequalRoot(view, root):
+            return _one_module(case, view, root, symptom.values)
+    return None
+
+
+def _whole_model(case: Case, view: View) -> Finding | None:
     left, right = view.pair.left, view.pair.right
     ours, theirs = compute_dtype(left), compute_dtype(right)
     if ours is None or theirs is None or ours == theirs:
@@ -35,7 +50,7 @@ def explain_model(case: Case, view: View) -> Finding | None:
     )
 
 
-def _state(row: Row) -> str:
+def _state(row: DumpRow) -> str:
     autocast = short(row.record.autocast) if row.record.autocast else "off"
     return f"(autocast {autocast}, weights {short(weight_dtype(row) or 'unseen')})"
 
@@ -45,9 +60,8 @@ def _autocast_setting(case: Case, view: View) -> dict[str, str]:
     return case.settings({"autocast": str(theirs).lower()} if ours != theirs else {})
 
 
-def explain(case: Case, view: View, root: Root) -> Finding | None:
+def _one_module(case: Case, view: View, root: Root, values: tuple[np.ndarray, np.ndarray] | None) -> Finding | None:
     ours, theirs = root.tensors
-    values = load_both(root.tensors)
     relation = relate(*values) if values else None
     relation = relation if relation is not None and relation.kind != "rescaled" else None
     halves = [held_in_half(one) for one in values] if values and within_rounding(*values, "bfloat16") else [None, None]

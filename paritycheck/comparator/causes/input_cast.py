@@ -1,8 +1,9 @@
 """input-cast: an input of the DiT is a cast, a truncation or a rescaling of the other side's."""
 
 from paritycheck.comparator.evidence.case import Case, compute_dtype
-from paritycheck.comparator.evidence.views import View
-from paritycheck.comparator.pairing.rows import Row, is_timestep
+from paritycheck.comparator.evidence.symptoms import Symptom, UnequalInput
+from paritycheck.comparator.pairing.rows import DumpRow
+from paritycheck.dump.sites import is_timestep
 from paritycheck.numerics.casts import relate
 from paritycheck.numerics.dtypes import is_float, short
 from paritycheck.result import Finding
@@ -10,7 +11,10 @@ from paritycheck.result import Finding
 _POLICY_DTYPES = ("float32", "bfloat16", "float16")
 
 
-def explain(case: Case, view: View, index: int) -> Finding | None:
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, UnequalInput):
+        return None
+    view, index = symptom.view, symptom.index
     site, (ours, theirs) = view.plan.sites[index], view.plan.tensors(view.pair, index)
     values = view.plan.values(view.pair, index)
     relation = relate(*values) if values else None
@@ -42,13 +46,13 @@ def explain(case: Case, view: View, index: int) -> Finding | None:
     )
 
 
-def policy_key(row: Row, site: str) -> str:
+def policy_key(row: DumpRow, site: str) -> str:
     if is_timestep(site):
         return "timestep"
     return "latents" if site == row.event.layout.slots[0].site or site.endswith("audio_hidden_states") else "cond"
 
 
-def aligned_policy(rollout: Row) -> dict[str, str]:
+def aligned_policy(rollout: DumpRow) -> dict[str, str]:
     """The input policy under which a trainer's inputs have the rollout's dtypes."""
     dtypes: dict[str, set[str]] = {"latents": set(), "cond": set(), "timestep": set()}
     for slot in rollout.event.layout.slots:

@@ -2,26 +2,34 @@
 
 from collections.abc import Sequence
 
+from paritycheck.comparator.causes.mixed_rows import MIXED_UP
 from paritycheck.comparator.evidence.case import Case, size_of
+from paritycheck.comparator.evidence.symptoms import (
+    AmbiguousRows,
+    Symptom,
+    UnequalInput,
+    UnpairedRows,
+)
 from paritycheck.comparator.evidence.views import View
 from paritycheck.comparator.pairing.index import Match
-from paritycheck.comparator.pairing.rows import Row, is_timestep
+from paritycheck.comparator.pairing.rows import DumpRow
+from paritycheck.dump.sites import is_timestep
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.result import Finding
 
-_MIXED_UP = "Keep each sample's latents, timestep and cond together when rows are shuffled, split or gathered."
+
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    match symptom:
+        case UnequalInput(view, index):
+            return _other_tensor(case, view, index)
+        case AmbiguousRows(rows):
+            return _ambiguous(case, rows)
+        case UnpairedRows(side, rows):
+            return _unpaired(case, side, rows)
+    return None
 
 
-def explain_borrowed(case: Case, view: View, index: int) -> Finding | None:
-    site, (ours, _) = view.plan.sites[index], view.plan.tensors(view.pair, index)
-    if (site, ours.digest) not in case.right_inputs:
-        return None
-    whose = "step: the step index is off" if is_timestep(site) else "row: rows are mixed up"
-    summary = f"The {case.sides[0]} value is, bit for bit, that of another {case.sides[1]} {whose}."
-    return Finding(cause="input-value", site=site, confidence="confirmed", summary=summary, fix=_MIXED_UP)
-
-
-def explain(case: Case, view: View, index: int) -> Finding:
+def _other_tensor(case: Case, view: View, index: int) -> Finding:
     site, (ours, theirs) = view.plan.sites[index], view.plan.tensors(view.pair, index)
     values = view.plan.values(view.pair, index)
     if ours.shape != theirs.shape:
@@ -51,8 +59,7 @@ def explain(case: Case, view: View, index: int) -> Finding:
     )
 
 
-def explain_ambiguous(case: Case, unpaired: Sequence[tuple[Row, Match]]) -> Finding:
-    """Rows whose latent is known, with several possible partners and the cond of none."""
+def _ambiguous(case: Case, unpaired: Sequence[tuple[DumpRow, Match]]) -> Finding:
     row, match = unpaired[0]
     ours, theirs = row.input_digests(), [candidate.input_digests() for candidate in match.candidates]
     strange = [site for site in list(ours)[1:] if all(other.get(site, ours[site]) != ours[site] for other in theirs)]
@@ -70,12 +77,12 @@ def explain_ambiguous(case: Case, unpaired: Sequence[tuple[Row, Match]]) -> Find
         site=site,
         confidence="confirmed",
         summary=summary + (" This input is, bit for bit, another row's: rows are mixed up." if borrowed else ""),
-        fix=_MIXED_UP if borrowed else f"Give the DiT the cond that the {case.sides[1]} used.",
+        fix=MIXED_UP if borrowed else f"Give the DiT the cond that the {case.sides[1]} used.",
         evidence=(_where(row),),
     )
 
 
-def explain_unpaired(case: Case, side: int, rows: Sequence[Row]) -> Finding:
+def _unpaired(case: Case, side: int, rows: Sequence[DumpRow]) -> Finding:
     return Finding(
         cause="input-value",
         site=rows[0].event.layout.slots[0].site,
@@ -89,5 +96,5 @@ def explain_unpaired(case: Case, side: int, rows: Sequence[Row]) -> Finding:
     )
 
 
-def _where(row: Row) -> str:
+def _where(row: DumpRow) -> str:
     return f"The first is row {row.position} of record {row.record.seq} in {row.event.folder.path.name}."

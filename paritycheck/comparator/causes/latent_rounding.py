@@ -1,12 +1,19 @@
 """latent-rounding: the trainer's step is given another latent, or next latent, than the rollout stored."""
 
 from paritycheck.comparator.evidence.case import Case, size_of
-from paritycheck.comparator.judging.steps import DRAWN, NEXT, StepPair
+from paritycheck.comparator.evidence.symptoms import (
+    Symptom,
+    UnequalStep,
+)
+from paritycheck.dump.sites import DRAWN, NEXT, SAMPLE
 from paritycheck.numerics.casts import relate
 from paritycheck.result import Finding
 
 
-def explain(case: Case, step: StepPair, site: str) -> Finding:
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, UnequalStep) or symptom.site not in (SAMPLE, NEXT):
+        return None
+    step, site = symptom.step, symptom.site
     values = step.values(site)
     relation = relate(*values) if values else None
     what = "next latent that is scored" if site == NEXT else "latent that the step starts from"

@@ -2,37 +2,29 @@
 
 import numpy as np
 
+from paritycheck.comparator.evidence.adapters import is_adapted, state_of, suspect_factor, update, weight_values
 from paritycheck.comparator.evidence.case import Case, rounding_level
-from paritycheck.comparator.evidence.views import Half, Unit
+from paritycheck.comparator.evidence.symptoms import (
+    ModuleWeights,
+    Symptom,
+)
+from paritycheck.comparator.evidence.views import Half
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits, short, widen
 from paritycheck.result import Finding
 
 
-def _load(half: Half, name: str) -> np.ndarray | None:
-    return half.weights[name].tensor.load() if name in half.weights else None
-
-
-def update(half: Half) -> np.ndarray | None:
-    """scale * B @ A, in fp64."""
-    a, b = _load(half, "lora_A"), _load(half, "lora_B")
-    if a is None or b is None or half.module is None or half.module.lora is None:
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, ModuleWeights) or not is_adapted(symptom.unit) or suspect_factor(symptom.unit):
         return None
-    return half.module.lora.scale * widen(b) @ widen(a) if a.ndim == b.ndim == 2 and len(a) == b.shape[1] else None
-
-
-def _state(half: Half) -> str:
-    return half.module.lora.state if half.module and half.module.lora else "off"
-
-
-def explain(case: Case, unit: Unit) -> Finding | None:
+    unit = symptom.unit
     halves = unit.left, unit.right
-    if (_state(unit.left) == "active") == (_state(unit.right) == "active"):
+    if (state_of(unit.left) == "active") == (state_of(unit.right) == "active"):
         return None
-    side = int(_state(unit.left) == "active")
+    side = int(state_of(unit.left) == "active")
     merged, plain = halves[side], halves[1 - side]
-    stated = _state(merged) == "merged"
-    weight, base = _load(merged, "weight"), _load(plain, "weight")
+    stated = state_of(merged) == "merged"
+    weight, base = weight_values(merged, "weight"), weight_values(plain, "weight")
     delta = update(merged) if stated and update(merged) is not None else update(plain)
     evidence: tuple[str, ...] = ()
     confirmed = stated
@@ -68,7 +60,7 @@ def _precision(weight: np.ndarray, base: np.ndarray, delta: np.ndarray, adapter:
     dtype = weight.dtype.name
     start = widen(cast(base, dtype))
     ways = {"in fp32, rounded once": start + delta, "in fp32, from the fp32 master weight": widen(base) + delta}
-    a, b = _load(adapter, "lora_A"), _load(adapter, "lora_B")
+    a, b = weight_values(adapter, "lora_A"), weight_values(adapter, "lora_B")
     if dtype != "float32" and a is not None and b is not None and adapter.module and adapter.module.lora:
         product = widen(cast(b, dtype)) @ widen(cast(a, dtype))
         ways[f"in {short(dtype)}"] = start + adapter.module.lora.scale * product

@@ -3,7 +3,15 @@
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, load_both, rounding_level
+from paritycheck.comparator.evidence.symptoms import (
+    LoneInputs,
+    Symptom,
+    UnequalInput,
+)
 from paritycheck.comparator.evidence.views import View
+from paritycheck.dump.sites import (
+    is_mask,
+)
 from paritycheck.numerics.casts import overlap, relative_distance
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result import Confidence, Finding
@@ -11,7 +19,16 @@ from paritycheck.result import Confidence, Finding
 _FIX = "Give the DiT the cond at the length, and with the mask, that the {} used."
 
 
-def explain(case: Case, view: View, index: int) -> Finding | None:
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    match symptom:
+        case UnequalInput(view, index):
+            return _other_padding(case, view, index)
+        case LoneInputs(view):
+            return _lone_mask(case, view)
+    return None
+
+
+def _other_padding(case: Case, view: View, index: int) -> Finding | None:
     site, tensors = view.plan.sites[index], view.plan.tensors(view.pair, index)
     shapes = case.both(*(list(tensor.shape) for tensor in tensors))
     values = load_both(tensors)
@@ -24,7 +41,7 @@ def explain(case: Case, view: View, index: int) -> Finding | None:
         if values and summary is None:
             return None
         summary = f"{shapes}. {summary or 'The values were not kept.'}"
-    elif values and "mask" in site and np.any(widen(values[0]) != widen(values[1])):
+    elif values and is_mask(site) and np.any(widen(values[0]) != widen(values[1])):
         summary = (
             f"The masks differ. Positions that are not zero: {case.both(*map(np.count_nonzero, map(widen, values)))}."
         )
@@ -69,12 +86,12 @@ def _other_filling(case: Case, left: np.ndarray, right: np.ndarray) -> str | Non
     return None
 
 
-def explain_lone_mask(case: Case, view: View) -> Finding | None:
+def _lone_mask(case: Case, view: View) -> Finding | None:
     """A mask that one side alone is given, and that hides something."""
     for side, sites in enumerate(view.plan.one_sided):
         row = (view.pair.left, view.pair.right)[side]
         for site in sites:
-            mask = row.values(site) if site.startswith("input.") and "mask" in site else None
+            mask = row.values(site) if is_mask(site) else None
             if mask is not None and len(np.unique(widen(mask))) > 1:
                 summary = f"Only the {case.sides[side]} call has this mask, so the other attends to the padding."
                 return Finding(

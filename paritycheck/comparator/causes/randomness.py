@@ -2,13 +2,23 @@
 
 from paritycheck.comparator.evidence.case import Case
 from paritycheck.comparator.evidence.roots import Root
-from paritycheck.comparator.evidence.views import Half, Unit, View
+from paritycheck.comparator.evidence.symptoms import ModuleSettings, Symptom, UnequalRoot
+from paritycheck.comparator.evidence.views import Half, ModulePair, View
 from paritycheck.result import Finding
 
 _FIX = "Set dropout to 0, LoRA's included, or put the model in eval mode; the engine never drops anything."
 
 
-def explain_dropout(case: Case, unit: Unit) -> Finding | None:
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    match symptom:
+        case ModuleSettings(unit):
+            return _dropout(case, unit)
+        case UnequalRoot(view, root) if symptom.beyond_rounding or symptom.values is None:
+            return _other_draws(case, view, root)
+    return None
+
+
+def _dropout(case: Case, unit: ModulePair) -> Finding | None:
     for side, half in enumerate((unit.left, unit.right)):
         if rate := _active_rate(half):
             summary = f"Dropout is active in the {case.sides[side]} module, with p = {rate:g}."
@@ -29,7 +39,7 @@ def _active_rate(half: Half) -> float:
     return float(rate) if isinstance(rate, int | float) else 0.0
 
 
-def explain(case: Case, view: View, root: Root) -> Finding | None:
+def _other_draws(case: Case, view: View, root: Root) -> Finding | None:
     users = [
         name for name, row in zip(case.sides, (view.pair.left, view.pair.right), strict=True) if row.record.used_rng
     ]

@@ -5,12 +5,27 @@ import math
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, held_in_half, rounding_level, size_of
+from paritycheck.comparator.evidence.symptoms import (
+    Symptom,
+    UnequalInput,
+    UnequalStep,
+)
 from paritycheck.comparator.evidence.views import View
-from paritycheck.comparator.judging.steps import GUIDED, MEAN, SAMPLE, SIGMAS, STD, StepPair, values_of
-from paritycheck.comparator.pairing.rows import is_timestep, timestep_of
+from paritycheck.comparator.pairing.rows import timestep_of
+from paritycheck.comparator.pairing.steps import StepPair, values_of
+from paritycheck.dump.sites import GUIDED, MEAN, SAMPLE, SIGMAS, STD, is_timestep
 from paritycheck.numerics.casts import relate, relative_distance
 from paritycheck.numerics.dtypes import short, widen
 from paritycheck.result import Confidence, Finding
+
+
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    match symptom:
+        case UnequalInput(view, index):
+            return _timestep(case, view, index)
+        case UnequalStep(step, site) if site in (SIGMAS, STD, MEAN):
+            return {SIGMAS: _sigmas, STD: _std, MEAN: _mean}[site](case, step)
+    return None
 
 
 def _finding(site: str, summary: str, fix: str, confirmed: bool, evidence: tuple[str, ...] = ()) -> Finding:
@@ -18,7 +33,7 @@ def _finding(site: str, summary: str, fix: str, confirmed: bool, evidence: tuple
     return Finding(cause="schedule", site=site, confidence=confidence, summary=summary, fix=fix, evidence=evidence)
 
 
-def explain_sigmas(case: Case, step: StepPair) -> Finding:
+def _sigmas(case: Case, step: StepPair) -> Finding:
     used = step.values(SIGMAS)
     assert used is not None
     summary = f"Sigma and the next sigma are {case.both(*(' and '.join(f'{s:.7g}' for s in side) for side in used))}."
@@ -38,7 +53,7 @@ def explain_sigmas(case: Case, step: StepPair) -> Finding:
     )
 
 
-def explain_timestep(case: Case, view: View, index: int) -> Finding | None:
+def _timestep(case: Case, view: View, index: int) -> Finding | None:
     """A timestep that the rollout's schedule would give under another shift, and a round one."""
     site, values = view.plan.sites[index], view.plan.values(view.pair, index)
     if not is_timestep(site) or values is None or not (values[0].size and values[1].size):
@@ -72,7 +87,7 @@ def fit_shift(table: np.ndarray) -> float | None:
     return float(shifts[unevenness.argmin(), 0]) if unevenness.min() < 0.02 else None
 
 
-def explain_std(case: Case, step: StepPair) -> Finding:
+def _std(case: Case, step: StepPair) -> Finding:
     fix = "Score the step with the rollout's step type, noise level and window of SDE steps."
     ours, theirs = step.left.event.layout.arguments, step.right.event.layout.arguments
     if theirs.get("sde_type") == "ode":
@@ -105,7 +120,7 @@ def explain_std(case: Case, step: StepPair) -> Finding:
     return _finding(STD, summary, fix, False)
 
 
-def explain_mean(case: Case, step: StepPair) -> Finding:
+def _mean(case: Case, step: StepPair) -> Finding:
     values = step.values(MEAN)
     fix = "Compute the mean in fp32, outside autocast, with the rollout's formula and its order of operations."
     if values is None or values[0].size != values[1].size:

@@ -6,23 +6,32 @@ from dataclasses import replace
 
 import numpy as np
 
-from paritycheck.comparator.causes import cfg, input_value
-from paritycheck.comparator.diagnosis.examine_row import examine_row
-from paritycheck.comparator.diagnosis.examine_step import examine_steps
+from paritycheck.comparator.causes.registry import explain
 from paritycheck.comparator.diagnosis.leads import BEFORE_THE_DIT, MAX_EXAMINED, Lead, importance, merge
+from paritycheck.comparator.diagnosis.rows import examine_row
+from paritycheck.comparator.diagnosis.steps import examine_steps
 from paritycheck.comparator.evidence.case import Case, load_both
+from paritycheck.comparator.evidence.symptoms import (
+    AmbiguousRows,
+    MissingBranches,
+    Symptom,
+    UnpairedRows,
+)
 from paritycheck.comparator.evidence.views import View
-from paritycheck.comparator.judging.steps import DRAWN, NEXT, StepPair
-from paritycheck.comparator.judging.tally import Group
-from paritycheck.comparator.pairing.partners import Judgement
+from paritycheck.comparator.matching.groups import Group
 from paritycheck.comparator.pairing.rows import Pair
-from paritycheck.dump.sites import OUTPUT
+from paritycheck.comparator.pairing.steps import StepPair
+from paritycheck.dump.sites import (
+    DRAWN,
+    NEXT,
+    is_output,
+)
 from paritycheck.result import Finding
 
 
-def diagnose(
-    case: Case, judgement: Judgement, groups: Sequence[Group], step_pairs: Sequence[StepPair]
-) -> tuple[Finding, ...]:
+def diagnose(case: Case) -> tuple[Finding, ...]:
+    groups, step_pairs = case.judgement.matching.groups, case.judgement.step_pairs
+    partners = case.judgement.matching.pairing.partners
     unequal = [group for group in groups if not group.equal.all()]
     tainted = {pair.left: pair.step for group in unequal if _output_unequal(group) for pair in group.pairs}
     # Once two samplers have parted ways they never meet again, so their later latents are a symptom.
@@ -31,21 +40,27 @@ def diagnose(
     if parted < math.inf:
         step_pairs = [step for step in step_pairs if step.step <= parted and not _only_scores(step)]
     leads = _row_leads(case, unequal, parted)
-    leads += examine_steps(case, step_pairs, tainted, bool(judgement.missing_branches))
-    if judgement.missing_branches:
-        leads.append(Lead.of(cfg.explain_missing(case, judgement.missing_branches), BEFORE_THE_DIT, True))
-    if ambiguous := [(row, match) for row, match in judgement.unpaired if match.candidates]:
-        leads.append(Lead.of(input_value.explain_ambiguous(case, ambiguous), BEFORE_THE_DIT, True))
-    lone = [row for row, match in judgement.unpaired if not match.candidates], judgement.unpaired_right
-    for side, rows in enumerate(lone):
-        if rows and parted == math.inf:
-            leads.append(Lead(input_value.explain_unpaired(case, side, rows), math.inf))
+    leads += examine_steps(case, step_pairs, tainted, bool(partners.missing_branches))
+    absences: list[tuple[Symptom, float, bool | None]] = []
+    if partners.missing_branches:
+        absences.append((MissingBranches(partners.missing_branches), BEFORE_THE_DIT, True))
+    if ambiguous := [(row, match) for row, match in partners.unpaired if match.candidates]:
+        absences.append((AmbiguousRows(ambiguous), BEFORE_THE_DIT, True))
+    lone = [row for row, match in partners.unpaired if not match.candidates], partners.unpaired_right
+    absences += [
+        (UnpairedRows(side, rows), math.inf, None) for side, rows in enumerate(lone) if rows and parted == math.inf
+    ]
+    leads += [
+        Lead.of(finding, position, reaches)
+        for symptom, position, reaches in absences
+        if (finding := explain(case, symptom))
+    ]
     return merge(leads)
 
 
 def _output_unequal(group: Group) -> bool:
     unequal = np.flatnonzero(group.plan.at_boundary & ~group.equal)
-    return any(group.plan.sites[index].startswith(OUTPUT) for index in unequal)
+    return any(is_output(group.plan.sites[index]) for index in unequal)
 
 
 def _only_scores(step: StepPair) -> bool:

@@ -3,6 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from paritycheck.dump.sites import (
+    is_input,
+    is_step,
+)
 from paritycheck.result import Finding
 
 # Beyond this many kinds of row or step, further ones are counted and not examined.
@@ -44,7 +48,7 @@ def _identity(finding: Finding) -> tuple:
     if (finding.cause, finding.confidence) == ("input-cast", "likely"):
         # Where other rows show another value outright, these rows' is merely close.
         return "input-value", finding.site
-    if finding.site.startswith(("input.", "step.")):
+    if is_input(finding.site) or is_step(finding.site):
         return finding.cause, finding.site
     if finding.cause == "kernel" and finding.settings:
         return finding.cause, *finding.settings

@@ -1,1 +1,1 @@
-"""Stage 5: what a cause may ask about: values, weights, settings and log-probs."""
+"""Stage 4: what a cause may ask about: values, weights, settings and log-probs."""

@@ -1,5 +1,6 @@
 """What every cause may consult, and the phrases that they share."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
-from paritycheck.comparator.pairing.rows import Row
-from paritycheck.dump.reader import Stored
-from paritycheck.dump.schema import Weight
+from paritycheck.comparator.evidence.log_probs import derived, observed
+from paritycheck.comparator.judging.stage import Judgement
+from paritycheck.comparator.pairing.rows import DumpRow
+from paritycheck.dump.reader import Dump, Stored
+from paritycheck.dump.schema import RECIPE_FILE, Weight
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.distances import measure
 from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, short, widen
+from paritycheck.result import LogProb
 
 _ULP_BINS = ("1", "2", "4", "16", "256")
 
@@ -20,9 +24,11 @@ _ULP_BINS = ("1", "2", "4", "16", "256")
 @dataclass(frozen=True)
 class Case:
     sides: tuple[str, str]
-    rows: tuple[Sequence[Row], Sequence[Row]]
+    rows: tuple[Sequence[DumpRow], Sequence[DumpRow]]
     # The command that captures the same run with every value.
     capture: str
+    judgement: Judgement
+    log_prob: LogProb | None
 
     @property
     def is_training(self) -> bool:
@@ -44,7 +50,7 @@ class Case:
         )
         return self.both(*shown)
 
-    def earlier_weights(self, before: Row) -> list[tuple[Weight, ...]]:
+    def earlier_weights(self, before: DumpRow) -> list[tuple[Weight, ...]]:
         """The weights that this row's process saw earlier, oldest first."""
         folder = before.event.folder
         calls = (event.record for event in folder.events if event.record.seq < before.record.seq)
@@ -52,9 +58,30 @@ class Case:
         return [folder.weights(version) for version in versions if version != before.record.weights]
 
     @cached_property
-    def right_inputs(self) -> dict[tuple[str, int], Row]:
+    def right_inputs(self) -> dict[tuple[str, int], DumpRow]:
         """A row on the right for each input that it ever had."""
         return {item: row for row in self.rows[1] for item in row.input_digests().items()}
+
+
+def gather(judgement: Judgement, clip_range: float) -> Case:
+    pairing = judgement.matching.pairing
+    log_prob = observed(judgement.step_pairs, clip_range)
+    if log_prob is None and pairing.training:
+        log_prob = derived(judgement.matching.pairs, pairing.partners.branches, pairing.steps[1], clip_range)
+    return Case(
+        pairing.sides, pairing.rows, _capture_command([sides.dump for sides in pairing.split]), judgement, log_prob
+    )
+
+
+def _capture_command(dumps: Sequence[Dump]) -> str:
+    """The commands that capture the same run with every value."""
+    commands = []
+    for dump in sorted(dumps, key=lambda dump: min(folder.process.started for folder in dump.folders)):
+        first = min(dump.folders, key=lambda folder: folder.process.started)
+        recipe = dump.path / RECIPE_FILE
+        words = [str(recipe)] if recipe.is_file() else dump.command or ["--", *first.process.command]
+        commands.append(["paritycheck", "dump", "--values", "all", *words])
+    return " && ".join(dict.fromkeys(map(shlex.join, commands)))
 
 
 def load_both(tensors: tuple[Stored, Stored]) -> tuple[np.ndarray, np.ndarray] | None:
@@ -62,12 +89,12 @@ def load_both(tensors: tuple[Stored, Stored]) -> tuple[np.ndarray, np.ndarray] |
     return None if left is None or right is None else (left, right)
 
 
-def compute_dtype(row: Row) -> str | None:
+def compute_dtype(row: DumpRow) -> str | None:
     """The dtype of the call's matrix products: that of autocast, or else of most weights."""
     return row.record.autocast or weight_dtype(row)
 
 
-def weight_dtype(row: Row) -> str | None:
+def weight_dtype(row: DumpRow) -> str | None:
     weights = row.event.folder.weights(row.record.weights)
     dtypes = Counter(w.dtype for w in weights if w.name == "weight" and len(w.shape) > 1 and is_float(w.dtype))
     return dtypes.most_common(1)[0][0] if dtypes else None

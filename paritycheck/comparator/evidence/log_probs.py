@@ -7,21 +7,10 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from paritycheck.comparator.judging.steps import (
-    DRAWN,
-    GUIDED,
-    LOG_PROB,
-    MEAN,
-    NEXT,
-    STD,
-    StepPair,
-    steps_by_row,
-    used_sigmas,
-    values_of,
-)
-from paritycheck.comparator.pairing.rows import Pair, Row
+from paritycheck.comparator.pairing.rows import DumpRow, Pair
 from paritycheck.comparator.pairing.samples import Step
-from paritycheck.dump.sites import OUTPUT
+from paritycheck.comparator.pairing.steps import StepPair, steps_by_row, used_sigmas, values_of
+from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, OUTPUT, STD
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result import Gap, LogProb, StepGap
 
@@ -73,7 +62,7 @@ def observed(step_pairs: Sequence[StepPair], clip_range: float) -> LogProb | Non
 
 
 def derived(
-    pairs: Sequence[Pair], branches: dict[Row, list[Row]], steps: Sequence[Step], clip_range: float
+    pairs: Sequence[Pair], branches: dict[DumpRow, list[DumpRow]], steps: Sequence[Step], clip_range: float
 ) -> LogProb | None:
     """The gap that a trainer with the engine's own formulas would see, given the trainer's DiT outputs."""
     if not steps:
@@ -82,9 +71,9 @@ def derived(
         return _summary(list(_derive(pairs, branches, steps)), clip_range, derived=True)
 
 
-def _derive(pairs: Sequence[Pair], branches: dict[Row, list[Row]], steps: Sequence[Step]) -> Iterator[_Sample]:
+def _derive(pairs: Sequence[Pair], branches: dict[DumpRow, list[DumpRow]], steps: Sequence[Step]) -> Iterator[_Sample]:
     by_row = steps_by_row(steps)
-    pair_of: dict[Row, Pair] = {}
+    pair_of: dict[DumpRow, Pair] = {}
     for pair in pairs:
         if pair.recorded[1] not in pair_of:
             pair_of |= dict.fromkeys(pair.members, pair)
@@ -105,7 +94,7 @@ def _derive(pairs: Sequence[Pair], branches: dict[Row, list[Row]], steps: Sequen
         yield _sample(pair_of[rows[0]].step, engine, engine.guided + change, mean, engine.stored, new)
 
 
-def _outputs(rows: Sequence[Row], size: int) -> np.ndarray | None:
+def _outputs(rows: Sequence[DumpRow], size: int) -> np.ndarray | None:
     outputs = [row.values(OUTPUT) for row in rows]
     columns = [widen(output).reshape(-1) for output in outputs if output is not None and output.size == size]
     return np.stack(columns, axis=1) if len(columns) == len(rows) else None

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from paritycheck.comparator.causes.lora_merge import update
-from paritycheck.comparator.evidence.views import Half, Unit
+from paritycheck.comparator.evidence.adapters import update
+from paritycheck.comparator.evidence.views import Half, ModulePair
 from paritycheck.dump.schema import Module
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits, widen
 
 
-def nearer_side(unit: Unit, outputs: tuple[np.ndarray, np.ndarray]) -> tuple[float, float] | None:
+def nearer_side(unit: ModulePair, outputs: tuple[np.ndarray, np.ndarray]) -> tuple[float, float] | None:
     """Each output's relative distance from the exact result."""
     with np.errstate(all="ignore"):
         exact = _exact(unit.left)
@@ -55,7 +55,7 @@ def _exact(half: Half) -> np.ndarray | None:
     return result + widen(bias) if bias is not None and len(bias) == result.shape[-1] else result
 
 
-def rounding_orders(unit: Unit, outputs: tuple[np.ndarray, np.ndarray]) -> tuple[str, str] | None:
+def rounding_orders(unit: ModulePair, outputs: tuple[np.ndarray, np.ndarray]) -> tuple[str, str] | None:
     """For an RMS norm, how each side rounds, if a replay gives each side's bits."""
     x, weight, _ = _operands(unit.left)
     eps = epsilon_of(unit.left.module)

@@ -3,9 +3,13 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from paritycheck.comparator.evidence.views import Unit, View
+from paritycheck.comparator.evidence.views import ModulePair, View
 from paritycheck.dump.reader import Stored
-from paritycheck.dump.sites import OUTPUT
+from paritycheck.dump.sites import (
+    OUTPUT,
+    is_input,
+    parent_of,
+)
 
 MODEL = "model"
 
@@ -14,7 +18,7 @@ MODEL = "model"
 class Root:
     """A module whose inputs are equal, and which makes something unequal."""
 
-    unit: Unit
+    unit: ModulePair
     position: int
     # The first unequal tensors: the module's output, or what it hands to `child`.
     tensors: tuple[Stored, Stored]
@@ -27,7 +31,7 @@ class Root:
 
 
 def unequal_inputs(view: View) -> list[int]:
-    return [index for index, site in enumerate(view.plan.sites) if site.startswith("input.") and not view.equal[index]]
+    return [index for index, site in enumerate(view.plan.sites) if is_input(site) and not view.equal[index]]
 
 
 def output_differs(view: View) -> bool:
@@ -42,7 +46,7 @@ def spreads(view: View, tensor: Stored) -> bool:
     return not takers or any(map(view.differs, takers))
 
 
-def is_affected(view: View, unit: Unit) -> bool:
+def is_affected(view: View, unit: ModulePair) -> bool:
     """Whether the module's output differs, or where it has none to compare, that of the module around it."""
     return view.differs(unit if unit.outputs or not unit.path else next(view.ancestors(unit.path)))
 
@@ -62,7 +66,7 @@ def find_roots(view: View, explained: Collection[str]) -> Iterator[Root]:
         if not unit.outputs:
             soil(path, unit.entered or 0)
 
-    def origin(unit: Unit) -> tuple[Unit, Unit] | None:
+    def origin(unit: ModulePair) -> tuple[ModulePair, ModulePair] | None:
         """The parent whose own work made this module's inputs differ, and its child on the way; None if none did."""
         for parent in view.ancestors(unit.path):
             if parent.path in dirt and dirt[parent.path] < (unit.exited or 0):
@@ -97,12 +101,12 @@ def find_roots(view: View, explained: Collection[str]) -> Iterator[Root]:
         soil(unit.path, position)
 
 
-def _innermost(view: View, parent: Unit, child: Unit) -> Unit:
+def _innermost(view: View, parent: ModulePair, child: ModulePair) -> ModulePair:
     """Narrow the parent to a module whose output is not compared, where an equal site inside it came first."""
-    path = child.path.rpartition(".")[0]
+    path = parent_of(child.path)
     while len(path) > len(parent.path):
         earlier = (u for u in view.leaves if u.path.startswith(f"{path}.") and (u.exited or 0) < (child.entered or 0))
         if path in view.units and view.units[path].exited is not None and any(earlier):
             return view.units[path]
-        path = path.rpartition(".")[0]
+        path = parent_of(path)
     return parent

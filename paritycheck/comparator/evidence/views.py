@@ -9,14 +9,18 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from paritycheck.comparator.judging.tally import Group
 from paritycheck.comparator.matching.assembly import Assembled
+from paritycheck.comparator.matching.groups import Group
 from paritycheck.comparator.matching.plan import Plan, Rename
-from paritycheck.comparator.pairing.rows import Pair, Row
+from paritycheck.comparator.pairing.rows import DumpRow, Pair
 from paritycheck.comparator.sharding.joining import join
 from paritycheck.dump.fingerprints import digest_array
 from paritycheck.dump.reader import Folder, Stored
 from paritycheck.dump.schema import Module, Slot, Weight
+from paritycheck.dump.sites import (
+    parent_of,
+    within_module,
+)
 from paritycheck.numerics.dtypes import cast, is_float
 
 
@@ -38,7 +42,7 @@ class Held:
 class Half:
     """One side of a module."""
 
-    row: Row
+    row: DumpRow
     module: Module | None = None
     arguments: dict[str, tuple[Slot, Stored]] = field(default_factory=dict)
     ops: list[tuple[Slot, Stored]] = field(default_factory=list)
@@ -55,7 +59,7 @@ class Half:
 
 
 @dataclass
-class Unit:
+class ModulePair:
     """A module on both sides. The DiT itself has the empty path."""
 
     path: str
@@ -102,7 +106,7 @@ class View:
         self.plan: Plan = group.plan
         self.equal = group.equal
         self.pair = pair
-        self.units: dict[str, Unit] = {}
+        self.units: dict[str, ModulePair] = {}
         self._unit("")
         for side, row in enumerate((pair.left, pair.right)):
             self._add_side(side, row, self.plan.renames[side])
@@ -115,38 +119,38 @@ class View:
     def position(self, index: int) -> int:
         return int(self.plan.slots[index, 0])
 
-    def differs(self, unit: Unit) -> bool:
+    def differs(self, unit: ModulePair) -> bool:
         return not self.equal[unit.outputs].all()
 
-    def ancestors(self, path: str) -> Iterator[Unit]:
+    def ancestors(self, path: str) -> Iterator[ModulePair]:
         """The enclosing modules whose outputs are compared, innermost first, ending with the DiT."""
         while path:
-            path = path.rpartition(".")[0]
+            path = parent_of(path)
             if not path or (path in self.units and self.units[path].outputs):
                 yield self.units[path]
 
     @cached_property
-    def leaves(self) -> list[Unit]:
+    def leaves(self) -> list[ModulePair]:
         judged = [unit for unit in self.units.values() if unit.outputs]
         parents = {parent.path for unit in judged for parent in self.ancestors(unit.path)}
         return [unit for unit in judged if unit.path not in parents]
 
-    def _unit(self, path: str) -> Unit:
+    def _unit(self, path: str) -> ModulePair:
         if path not in self.units:
-            self.units[path] = Unit(path, Half(self.pair.left), Half(self.pair.right))
+            self.units[path] = ModulePair(path, Half(self.pair.left), Half(self.pair.right))
         return self.units[path]
 
     def _half(self, side: int, path: str) -> Half:
         return self._unit(path).right if side else self._unit(path).left
 
-    def _add_side(self, side: int, row: Row, rename: Rename) -> None:
+    def _add_side(self, side: int, row: DumpRow, rename: Rename) -> None:
         layout = row.event.layout
         for module in layout.modules:
             self._half(side, rename(module.path)).module = module
         for index, slot in enumerate(layout.slots):
             unit, half = self._unit(rename(slot.module)), self._half(side, rename(slot.module))
             if slot.role == "argument":
-                name = slot.site.removeprefix(slot.module)
+                name = within_module(slot.site, slot.module)
                 # Of the two slots of a tensor that may or may not hold rows, the split one is this row's.
                 if name not in half.arguments or slot.split:
                     half.arguments[name] = slot, row.event.tensor(row.index, index)
@@ -168,7 +172,7 @@ class View:
                     self._half(side, path).weights[name] = held
 
 
-def _weight_grids(row: Row, rename: Rename) -> dict[tuple[str, str], list[list[Held]]]:
+def _weight_grids(row: DumpRow, rename: Rename) -> dict[tuple[str, str], list[list[Held]]]:
     events = row.event.grid if isinstance(row.event, Assembled) else [[row.event]]
     grids: dict[tuple[str, str], list[list[Held]]] = defaultdict(lambda: [[] for _ in events])
     for place, line in enumerate(events):

@@ -1,1 +1,1 @@
-"""Stage 4: what counts, and the verdict."""
+"""Stage 3: what counts toward the verdict."""

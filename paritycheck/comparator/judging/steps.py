@@ -1,129 +1,17 @@
-"""Pair the two sides' steps, and judge them by value."""
+"""Judge paired steps by value."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+from dataclasses import replace
 
 from paritycheck.comparator.judging.tally import Tally
-from paritycheck.comparator.pairing.rows import Pair, Row
-from paritycheck.comparator.pairing.samples import Step
+from paritycheck.comparator.pairing.steps import StepPair
 from paritycheck.dump.reader import Stored
-from paritycheck.numerics.casts import relative_distance
-from paritycheck.numerics.dtypes import cast, same_bits
+from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, SAMPLE, SIGMA, SIGMA_NEXT, SIGMAS, STD
+from paritycheck.numerics.dtypes import same_bits
 
-SAMPLE, GUIDED, MEAN, STD = "step.sample", "step.model_output", "step.mean", "step.std"
-NEXT, DRAWN, LOG_PROB = "step.prev_sample", "step.drawn", "step.log_prob"
-SIGMA, SIGMA_NEXT, SIGMAS = "step.sigma", "step.sigma_next", "step.sigmas"
 _ORDER = (SAMPLE, GUIDED, SIGMAS, STD, MEAN, NEXT)
 _NOT_JUDGED = (DRAWN, LOG_PROB, SIGMA, SIGMA_NEXT)
-
-
-@dataclass(eq=False)
-class StepPair:
-    left: Step
-    right: Step
-    # The pairs of the DiT rows that fed it.
-    pairs: list[Pair]
-    compared: list[str] = field(default_factory=list)
-    unequal: list[str] = field(default_factory=list)
-
-    @property
-    def step(self) -> int:
-        return self.pairs[0].step
-
-    def values(self, site: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """Both sides' values as they are judged: flat, in one convention, and of the sigmas only those in use."""
-        if site == SIGMAS:
-            return self._sigmas()
-        left, right = values_of(self.left, site), values_of(self.right, site)
-        if left is None or right is None:
-            return None
-        if site == STD and (sigmas := self.sigmas) is not None and not same_bits(left, right):
-            # Trainers return the std with or without sqrt(-dt); take whichever reading is nearer.
-            with np.errstate(invalid="ignore"):
-                root = np.sqrt(np.float32(sigmas[0] - sigmas[1]))
-            # Not every library rounds a square root correctly.
-            roots = root, np.nextafter(root, np.float32(0)), np.nextafter(root, np.float32(np.inf))
-            readings = [(left, right), *((left * one, right) for one in roots)]
-            return min(readings, key=lambda both: relative_distance(*both))
-        if (
-            site == NEXT
-            and self.right.site(DRAWN) is None
-            and not (self.left.event.record.drew or same_bits(left, right))
-        ):
-            # A tapped sampler rounds its next latent after the step has returned, to the dtype that its DiT takes.
-            return left, cast(cast(right, self.pairs[0].right.latent.dtype), right.dtype.name)
-        return left, right
-
-    @property
-    def sigmas(self) -> np.ndarray | None:
-        """The rollout's sigma and next sigma."""
-        return used_sigmas(self.right)
-
-    def _sigmas(self) -> tuple[np.ndarray, np.ndarray] | None:
-        left, right = used_sigmas(self.left), used_sigmas(self.right)
-        table, index = values_of(self.left, SIGMAS), self.right.event.record.step
-        theirs = self.right.site(SIGMAS)
-        if left is None and table is not None and index is not None and theirs and theirs.shape == table.shape:
-            left = table[index : index + 2]
-        return None if left is None or right is None else (left, right)
-
-
-def values_of(step: Step, site: str) -> np.ndarray | None:
-    tensor = step.site(site)
-    values = None if tensor is None else tensor.load()
-    return None if values is None else values.reshape(-1)
-
-
-def used_sigmas(step: Step) -> np.ndarray | None:
-    sigma, following = values_of(step, SIGMA), values_of(step, SIGMA_NEXT)
-    return None if sigma is None or following is None else np.concatenate([sigma[:1], following[:1]])
-
-
-def steps_by_row(steps: Sequence[Step]) -> dict[Row, list[Step]]:
-    by_row: dict[Row, list[Step]] = defaultdict(list)
-    for step in steps:
-        for row in step.rows:
-            by_row[row].append(step)
-    return by_row
-
-
-def pair_steps(ours: Sequence[Step], theirs: Sequence[Step], pairs: Sequence[Pair]) -> list[StepPair]:
-    """Pair each left step whose rows are all judged, through those rows' partners."""
-    pair_of = {pair.recorded[0]: pair for pair in pairs}
-    by_row = steps_by_row(theirs)
-    result = []
-    for step in ours:
-        if not step.rows or not all(row in pair_of for row in step.rows):
-            continue
-        own = [pair_of[row] for row in step.rows]
-        candidates = dict.fromkeys(other for pair in own for member in pair.members for other in by_row.get(member, ()))
-        # A function's record and hand-placed taps each go with their own kind, where both sides have one.
-        kind = step.event.record.kind
-        alike = [other for other in candidates if other.event.record.kind == kind] or list(candidates)
-        if alike:
-            partner = alike[0] if len(alike) == 1 else min(alike, key=lambda other: _remoteness(step, own, other))
-            fed = [pair for pair in own if not set(pair.members).isdisjoint(partner.rows)]
-            # Under CFG parallelism the other branch ran on another rank.
-            result.append(StepPair(step, partner, own if "cfg" in partner.rows[0].event.layout.parallel else fed))
-    return result
-
-
-def _remoteness(step: Step, pairs: list[Pair], other: Step) -> tuple:
-    """Samples with shared noise part ways at the next latent, which is one of the step's inputs."""
-    distance = 0.0
-    ours, theirs = step.site(NEXT), other.site(NEXT)
-    if ours is not None and theirs is not None and ours.digest != theirs.digest:
-        left, right = ours.load(), theirs.load()
-        distance = 1.0 if left is None or right is None or left.size != right.size else relative_distance(left, right)
-    # Where the cond differs, so does the sample, however near its next latent is.
-    covered = all(any(row in pair.members for pair in pairs) for row in other.rows)
-    chosen = sum(pair.recorded[1] in other.rows for pair in pairs)
-    time = other.event.record.time
-    return not covered, distance, -chosen, time > step.event.record.time, -time
 
 
 def judge_steps(step_pairs: Sequence[StepPair], tally: Tally) -> None:

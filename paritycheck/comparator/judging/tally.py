@@ -6,22 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from paritycheck.comparator.matching.assembly import Assembled
-from paritycheck.comparator.matching.plan import Plan, make_plan
+from paritycheck.comparator.matching.groups import Group
+from paritycheck.comparator.matching.plan import Plan
 from paritycheck.comparator.pairing.rows import Pair
 from paritycheck.dump.reader import Stored
 from paritycheck.numerics.distances import combine, measure
 from paritycheck.progress import Progress
 from paritycheck.result import Difference, Site, Tensors
-
-
-@dataclass(eq=False)
-class Group:
-    """Pairs with one plan, the same weights and the same sites unequal: one of them speaks for all."""
-
-    plan: Plan
-    equal: np.ndarray
-    pairs: list[Pair] = field(default_factory=list)
 
 
 @dataclass
@@ -80,28 +71,6 @@ def totals(sites: Sequence[Site]) -> Tensors:
         dtype_mismatches=sum(site.dtype_mismatches for site in sites),
         shape_mismatches=sum(site.shape_mismatches for site in sites),
     )
-
-
-def group_pairs(pairs: Sequence[Pair], progress: Progress) -> list[Group]:
-    by_layouts: dict[tuple, list[Pair]] = defaultdict(list)
-    for pair in pairs:
-        by_layouts[pair.left.event.table, pair.right.event.table].append(pair)
-    groups: dict[tuple, Group] = {}
-    done = 0
-    for alike in by_layouts.values():
-        plan = make_plan(alike)
-        for pair in alike:
-            equal = plan.equal(pair)
-            for row in (pair.left, pair.right):
-                if isinstance(row.event, Assembled) and row.event.disagreeing:
-                    equal &= ~np.isin(plan.sites, row.event.disagreeing)
-            key = plan, equal.tobytes(), pair.left.record.weights, pair.right.record.weights
-            if key not in groups:
-                groups[key] = Group(plan, equal)
-            groups[key].pairs.append(pair)
-            done += 1
-            progress("comparing", done, len(pairs))
-    return list(groups.values())
 
 
 def tally_groups(groups: Sequence[Group], progress: Progress) -> Tally:

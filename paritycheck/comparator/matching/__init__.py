@@ -1,1 +1,1 @@
-"""Stage 3: which site belongs with which, and where each pair is equal."""
+"""Stage 2: which site belongs with which, and where each pair is equal."""

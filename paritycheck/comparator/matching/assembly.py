@@ -9,11 +9,14 @@ from msgspec.structs import replace
 
 from paritycheck.comparator.matching.plan import JUDGED_ROLES, Rename, family_renames, site_name
 from paritycheck.comparator.matching.unknown_family import discover_renames
-from paritycheck.comparator.pairing.rows import Pair, Row
+from paritycheck.comparator.pairing.rows import DumpRow, Pair
 from paritycheck.comparator.sharding.joining import Joined, join
 from paritycheck.comparator.sharding.ranks import Sharded, borrow, flat_table
 from paritycheck.dump.reader import Event, Stored
 from paritycheck.dump.schema import Slot
+from paritycheck.dump.sites import (
+    argument_site,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -62,10 +65,10 @@ def _key(slot: Slot, rename: Rename, seen: dict[str, int]) -> str:
     if slot.role != "argument":
         return site_name(slot, rename)
     seen[slot.module] += 1
-    return f"{rename(slot.module)}(0)" if seen[slot.module] == 1 else site_name(slot, rename)
+    return argument_site(rename(slot.module), "0") if seen[slot.module] == 1 else site_name(slot, rename)
 
 
-def _references(row: Row, rename: Rename) -> dict[str, Stored]:
+def _references(row: DumpRow, rename: Rename) -> dict[str, Stored]:
     seen: dict[str, int] = defaultdict(int)
     tensors: dict[str, Stored] = {}
     for index, slot in enumerate(row.event.layout.slots):
@@ -73,7 +76,9 @@ def _references(row: Row, rename: Rename) -> dict[str, Stored]:
     return tensors
 
 
-def _assemble(row: Row, event: Sharded, rename: Rename, references: dict[str, Stored], both_sharded: bool) -> Row:
+def _assemble(
+    row: DumpRow, event: Sharded, rename: Rename, references: dict[str, Stored], both_sharded: bool
+) -> DumpRow:
     slots: list[Slot] = []
     digests: list[int] = []
     record = replace(event.record, rows=(row.position,))
@@ -101,7 +106,7 @@ def _assemble(row: Row, event: Sharded, rename: Rename, references: dict[str, St
             digests.append(tensor.digest)
     whole.table = flat_table(event.table, tuple(slots))
     whole.digests = np.array([digests], dtype=np.uint64)
-    return Row(whole, 0, row.key)
+    return DumpRow(whole, 0, row.key)
 
 
 def _join_alone(grid: list[list[Stored]], other: Stored) -> Joined | None:

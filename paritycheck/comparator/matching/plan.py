@@ -10,9 +10,15 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from paritycheck.comparator.matching.unknown_family import discover_renames, untrusted_sites
-from paritycheck.comparator.pairing.rows import Pair, is_timestep
+from paritycheck.comparator.pairing.rows import Pair
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.schema import Layout, Slot
+from paritycheck.dump.sites import (
+    in_module,
+    input_name,
+    is_input,
+    is_timestep,
+)
 from paritycheck.families.registry import family_of
 from paritycheck.numerics.dtypes import cast, same_bits
 
@@ -108,9 +114,7 @@ def family_renames(left: Layout, right: Layout) -> tuple[Rename, Rename]:
 
 
 def site_name(slot: Slot, rename: Rename) -> str:
-    if slot.module and slot.site.startswith(slot.module):
-        return rename(slot.module) + slot.site.removeprefix(slot.module)
-    return slot.site
+    return in_module(slot.site, slot.module, rename(slot.module))
 
 
 def make_plan(pairs: Sequence[Pair]) -> Plan:
@@ -138,9 +142,9 @@ def make_plan(pairs: Sequence[Pair]) -> Plan:
     chosen = [(left.slots[options[site][0][0]], right.slots[options[site][0][1]]) for site in sites]
     scales: dict[int, tuple[float, ...]] = {}
     for index, site in enumerate(sites if two_implementations else ()):
-        if family is None and site.startswith("input.") and is_timestep(site):
+        if family is None and is_input(site) and is_timestep(site):
             scales[index] = (1.0, *_TIMESTEP_UNITS)
-        elif family is not None and site.startswith("input.") and (scale := family.input_scales.get(site[6:])):
+        elif family is not None and is_input(site) and (scale := family.input_scales.get(input_name(site))):
             scales[index] = (scale if is_engine(right) else 1 / scale,)
     return Plan(
         sites=sites,

@@ -3,8 +3,11 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from paritycheck.comparator.pairing.rows import Pair, Row
-from paritycheck.dump.sites import OUTPUT
+from paritycheck.comparator.pairing.rows import DumpRow, Pair
+from paritycheck.dump.sites import (
+    OUTPUT,
+    parent_of,
+)
 
 
 def discover_renames(pairs: Sequence[Pair]) -> dict[str, str]:
@@ -45,25 +48,25 @@ def untrusted_sites(pairs: Sequence[Pair], slots: dict[str, tuple[int, int]]) ->
     return untrusted
 
 
-def _output_modules(row: Row) -> set[str]:
+def _output_modules(row: DumpRow) -> set[str]:
     return {slot.module for slot in row.event.layout.slots if slot.role == "output" and slot.module}
 
 
-def _leaf_shapes(row: Row) -> dict[str, tuple[int, ...]]:
-    parents = {path.rpartition(".")[0] for path in _output_modules(row)}
+def _leaf_shapes(row: DumpRow) -> dict[str, tuple[int, ...]]:
+    parents = {parent_of(path) for path in _output_modules(row)}
     weights = row.event.folder.weights(row.record.weights)
     return {
         weight.module: weight.shape for weight in weights if weight.name == "weight" and weight.module not in parents
     }
 
 
-def _weight_marks(rows: list[Row]) -> dict[str, Hashable]:
+def _weight_marks(rows: list[DumpRow]) -> dict[str, Hashable]:
     # The cast to bf16 lets an fp32 master match the engine's copy.
     weights = rows[0].event.folder.weights(rows[0].record.weights)
     return {w.module: (w.shape, w.casts.get("bfloat16", w.digest)) for w in weights if w.name == "weight"}
 
 
-def _output_marks(rows: list[Row]) -> dict[str, Hashable]:
+def _output_marks(rows: list[DumpRow]) -> dict[str, Hashable]:
     slots = [(index, slot) for index, slot in enumerate(rows[0].event.layout.slots) if slot.role == "output"]
     return {slot.module: tuple(row.event.tensor(row.index, i).digest for row in rows[:4]) for i, slot in slots}
 

@@ -1,1 +1,1 @@
-"""Stage 2: sides, and which row belongs with which."""
+"""Stage 1: sides, passes, and which row belongs with which."""

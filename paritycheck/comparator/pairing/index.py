@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from paritycheck.comparator.pairing.neighbours import MARGIN, Neighbours, direction_of, distances
-from paritycheck.comparator.pairing.rows import Row, is_timestep
+from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.dump.fingerprints import SKETCH_SIZE
 from paritycheck.dump.reader import Stored
+from paritycheck.dump.sites import is_timestep
 from paritycheck.numerics.casts import overlap, relate, relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits, widen
 
@@ -20,7 +21,7 @@ ROUNDING = 2.0**-8
 MAX_FAILED_SEARCHES = 2000
 
 # Rows with identical inputs, in time order.
-Class = list[Row]
+Class = list[DumpRow]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +29,11 @@ class Match:
     """`members` is the partner's class. Without one, `candidates` has a row of each class that could be it."""
 
     members: Class | None = None
-    candidates: tuple[Row, ...] = ()
+    candidates: tuple[DumpRow, ...] = ()
 
 
 class Index:
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self, rows: Iterable[DumpRow]) -> None:
         classes: dict[tuple, Class] = defaultdict(list)
         for row in sorted(rows, key=lambda row: row.record.time):
             classes[tuple(row.input_digests().items())].append(row)
@@ -47,7 +48,7 @@ class Index:
         self._distances: dict[tuple[int, int], float] = {}
         self._failed_searches = 0
 
-    def match(self, row: Row) -> Match:
+    def match(self, row: DumpRow) -> Match:
         inputs = row.input_digests()
         classes = self._with_latent(row, next(iter(inputs.values()), 0))
         if len(classes) <= 1:
@@ -66,7 +67,7 @@ class Index:
             return Match(classes[best[0]])
         return Match(sorted((member for i in best for member in classes[i]), key=lambda member: member.record.time))
 
-    def same_inputs(self, row: Row, other: Row) -> bool:
+    def same_inputs(self, row: DumpRow, other: DumpRow) -> bool:
         """Whether the latent and the cond are the other row's, but for casts, scale and padding."""
         # One number a row, such as a timestep or a guidance scale, may be in another unit.
         conds = [slot.site for slot in row.event.layout.slots[1:] if slot.role == "input" and len(slot.shape) > 1]
@@ -74,7 +75,7 @@ class Index:
         same_latent = distances(direction_of(other.sketch)[None], direction_of(row.sketch))[0] <= ROUNDING
         return same_latent and all(self._distance(row.site(site), other.site(site)) <= ROUNDING for site in conds)
 
-    def _with_latent(self, row: Row, latent: int) -> list[Class]:
+    def _with_latent(self, row: DumpRow, latent: int) -> list[Class]:
         if latent in self._by_latent:
             return self._by_latent[latent]
         size = math.prod(row.latent.shape)
@@ -88,7 +89,7 @@ class Index:
                 return [members for i in close for members in self._by_latent[bucket[i]]]
         return self._search(row, size, direction)
 
-    def _search(self, row: Row, size: int, direction: np.ndarray) -> list[Class]:
+    def _search(self, row: DumpRow, size: int, direction: np.ndarray) -> list[Class]:
         if self._failed_searches >= MAX_FAILED_SEARCHES:
             return []
         if size not in self._neighbours:
@@ -109,7 +110,7 @@ class Index:
         directions = [direction_of(self._by_latent[latent][0][0].sketch) for latent in latents]
         return np.array(directions, np.float32).reshape(-1, SKETCH_SIZE)
 
-    def _nearest_inputs(self, row: Row, classes: list[Class], sites: list[str]) -> list[int]:
+    def _nearest_inputs(self, row: DumpRow, classes: list[Class], sites: list[str]) -> list[int]:
         """The classes whose cond is clearly nearest, and among those, whose timestep is.
 
         Each input has a say of its own, so that one which is wrong for every class does not drown the rest.
@@ -135,7 +136,7 @@ class Index:
         return self._distances[key]
 
 
-def latest_before(members: Class, row: Row) -> Row:
+def latest_before(members: Class, row: DumpRow) -> DumpRow:
     """Of rollouts with the same inputs, the trainer is replaying the last one that it could have seen."""
     return next((member for member in reversed(members) if member.record.time <= row.record.time), members[0])
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from paritycheck.comparator.pairing.index import Index, Match, latest_before
 from paritycheck.comparator.pairing.policy import Timeline, policy_calls
-from paritycheck.comparator.pairing.rows import Pair, Row, rows_of
+from paritycheck.comparator.pairing.rows import DumpRow, Pair, rows_of
 from paritycheck.comparator.pairing.samples import RowsByCall, branch_groups, step_indices
 from paritycheck.dump.fingerprints import key_fraction
 from paritycheck.dump.reader import Event
 from paritycheck.progress import Progress
 
 
-class Run:
+class SideRows:
     """One side's calls and steps."""
 
     def __init__(self, events: Sequence[Event]) -> None:
@@ -24,34 +24,34 @@ class Run:
         self._fraction = min((folder.process.row_fraction for folder in self.folders), default=1.0)
         self.capped = any(folder.capped for folder in self.folders)
 
-    def may_have_left_out(self, row: Row) -> bool:
+    def may_have_left_out(self, row: DumpRow) -> bool:
         """Whether a filter or the budget could be why this run lacks the other run's row."""
         return key_fraction(row.key) >= self._fraction or self.capped
 
 
 @dataclass
-class Judgement:
+class Partners:
     pairs: list[Pair] = field(default_factory=list)
     in_doubt: list[Pair] = field(default_factory=list)
     # Left rows without a partner, and between two runs of one side, right rows too.
-    unpaired: list[tuple[Row, Match]] = field(default_factory=list)
-    unpaired_right: list[Row] = field(default_factory=list)
+    unpaired: list[tuple[DumpRow, Match]] = field(default_factory=list)
+    unpaired_right: list[DumpRow] = field(default_factory=list)
     # Judged pairs, each with a branch that the engine ran for its sample and the trainer did not.
-    missing_branches: list[tuple[Pair, Row]] = field(default_factory=list)
+    missing_branches: list[tuple[Pair, DumpRow]] = field(default_factory=list)
     # Each sampled row's CFG branches.
-    branches: dict[Row, list[Row]] = field(default_factory=dict)
+    branches: dict[DumpRow, list[DumpRow]] = field(default_factory=dict)
     reference: int = 0
     off_policy: int = 0
     left_out: int = 0
 
-    def extend(self, other: "Judgement") -> None:
+    def extend(self, other: "Partners") -> None:
         for name, value in vars(other).items():
             own = getattr(self, name)
             setattr(self, name, own | value if isinstance(own, dict) else own + value)
 
 
-def judge_training(train: Run, rollout: Run, progress: Progress) -> Judgement:
-    result = Judgement(branches=branch_groups(rollout.events, rollout.rows_by_call))
+def pair_training(train: SideRows, rollout: SideRows, progress: Progress) -> Partners:
+    result = Partners(branches=branch_groups(rollout.events, rollout.rows_by_call))
     policy = policy_calls(train.rows_by_call)
     index, steps = Index(rollout.rows), step_indices(rollout.rows)
     pairs = []
@@ -80,9 +80,9 @@ def judge_training(train: Run, rollout: Run, progress: Progress) -> Judgement:
     return result
 
 
-def _missing_branches(result: Judgement, pairs: list[Pair]) -> list[tuple[Pair, Row]]:
+def _missing_branches(result: Partners, pairs: list[Pair]) -> list[tuple[Pair, DumpRow]]:
     # A branch that ran for one sample does not stand in for another's, unless their inputs are the same.
-    covered: dict[int, set[Row]] = defaultdict(set)
+    covered: dict[int, set[DumpRow]] = defaultdict(set)
     for pair in pairs:
         if pair.right not in (rows := covered[pair.left.record.optimizer_steps]):
             rows.update(pair.members)
@@ -104,11 +104,11 @@ def _is_last(call: Event) -> bool:
     return call.folder.events[-1].record.seq == call.record.seq
 
 
-def judge_repeat(left: Run, right: Run, progress: Progress) -> Judgement:
+def pair_repeat(left: SideRows, right: SideRows, progress: Progress) -> Partners:
     """Between two runs of one side every row is judged, and each is used once."""
-    result = Judgement()
+    result = Partners()
     index, steps = Index(right.rows), step_indices(right.rows)
-    taken: set[Row] = set()
+    taken: set[DumpRow] = set()
     for done, row in enumerate(sorted(left.rows, key=lambda row: row.record.time), 1):
         progress("pairing", done, len(left.rows))
         match = index.match(row)
@@ -130,7 +130,7 @@ def judge_repeat(left: Run, right: Run, progress: Progress) -> Judgement:
     return result
 
 
-def _unlikeness(left: Row, right: Row) -> tuple[bool, ...]:
+def _unlikeness(left: DumpRow, right: DumpRow) -> tuple[bool, ...]:
     """Among rows with the same inputs, a reference pass goes with a reference pass, and a rank with its rank."""
     a, b = left.record, right.record
     ranks = left.event.folder.process.rank, right.event.folder.process.rank

@@ -9,10 +9,11 @@ import numpy as np
 from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.reader import Event, Stored, Table
 from paritycheck.dump.schema import Record
+from paritycheck.dump.sites import is_timestep
 
 
 @dataclass(eq=False, slots=True)
-class Row:
+class DumpRow:
     """One sample in one call or step. Rows compare by identity."""
 
     event: Event
@@ -52,30 +53,25 @@ class Row:
 class Pair:
     """A train row (left) with its rollout row (right), or the same row in two runs."""
 
-    left: Row
-    right: Row
+    left: DumpRow
+    right: DumpRow
     # Every row on the right with the same inputs as `right`, itself included.
-    members: list[Row]
+    members: list[DumpRow]
     step: int = 0
     # The two rows as they were before their shards were put together.
-    before_joining: "tuple[Row, Row] | None" = None
+    before_joining: "tuple[DumpRow, DumpRow] | None" = None
 
     @property
-    def recorded(self) -> tuple[Row, Row]:
+    def recorded(self) -> tuple[DumpRow, DumpRow]:
         """The rows that steps and branches refer to."""
         return self.before_joining or (self.left, self.right)
 
 
-def rows_of(events: Iterable[Event]) -> list[Row]:
-    return [Row(event, index, key) for event in events for index, key in enumerate(row_keys(event.sketches))]
+def rows_of(events: Iterable[Event]) -> list[DumpRow]:
+    return [DumpRow(event, index, key) for event in events for index, key in enumerate(row_keys(event.sketches))]
 
 
-def is_timestep(site: str) -> bool:
-    name = site.removeprefix("input.")
-    return "timestep" in name or name in ("t", "time", "sigma", "sigmas")
-
-
-def timestep_of(row: Row) -> float | None:
+def timestep_of(row: DumpRow) -> float | None:
     for site in row.input_digests():
         if is_timestep(site) and (values := row.values(site)) is not None and values.size:
             return float(values.astype(np.float64).max())

@@ -5,18 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from paritycheck.comparator.pairing.rows import Row, is_timestep, rows_of, timestep_of
+from paritycheck.comparator.pairing.rows import DumpRow, rows_of, timestep_of
 from paritycheck.dump.reader import Event, Stored
+from paritycheck.dump.sites import is_timestep
 
-RowsByCall = dict[Event, list[Row]]
+RowsByCall = dict[Event, list[DumpRow]]
 
 
 @dataclass(eq=False, slots=True)
 class Step:
     """One sample's step, with the DiT rows that fed it. Consecutive `tap` calls make one step of several parts."""
 
-    parts: list[Row]
-    rows: list[Row]
+    parts: list[DumpRow]
+    rows: list[DumpRow]
 
     def site(self, site: str) -> Stored | None:
         return next((found for part in reversed(self.parts) if (found := part.site(site)) is not None), None)
@@ -30,9 +31,9 @@ class Step:
         return self.parts[0].event
 
 
-def branch_groups(events: Sequence[Event], rows: RowsByCall) -> dict[Row, list[Row]]:
+def branch_groups(events: Sequence[Event], rows: RowsByCall) -> dict[DumpRow, list[DumpRow]]:
     """For each row of a sampler, every row that it ran for that sample at that step."""
-    groups: dict[tuple, list[Row]] = defaultdict(list)
+    groups: dict[tuple, list[DumpRow]] = defaultdict(list)
     for calls, step in _visits(events, rows):
         first = calls[0]
         record = first.record
@@ -71,7 +72,7 @@ def _sample_count(calls: list[Event], rows: RowsByCall) -> int:
     return batch // 2 if len(calls) == 1 and is_joint(batch, rows[calls[0]]) else batch
 
 
-def is_joint(batch: int, rows: Sequence[Row]) -> bool:
+def is_joint(batch: int, rows: Sequence[DumpRow]) -> bool:
     """A call whose halves have the same latents holds both CFG branches."""
     keys = {row.position: row.key for row in rows}
     return batch % 2 == 0 and all(keys.get((place + batch // 2) % batch) == key for place, key in keys.items())
@@ -84,9 +85,9 @@ def tie_steps(events: Sequence[Event], rows: RowsByCall) -> list[Step]:
 def _tie(events: list[Event], rows: RowsByCall) -> Iterator[Step]:
     if all(event.record.kind == "call" for event in events):
         return
-    waiting: dict[int, list[Row]] = defaultdict(list)
-    used: dict[int, list[Row]] = {}
-    recent: list[Row] = []
+    waiting: dict[int, list[DumpRow]] = defaultdict(list)
+    used: dict[int, list[DumpRow]] = {}
+    recent: list[DumpRow] = []
     tapped: dict[int, Step] = {}
     after_call = False
     for event in events:
@@ -109,8 +110,10 @@ def _tie(events: list[Event], rows: RowsByCall) -> Iterator[Step]:
         after_call = record.kind == "call"
 
 
-def _fed_by(step: Row, waiting: dict[int, list[Row]], used: dict[int, list[Row]], recent: list[Row]) -> list[Row]:
-    def alike(candidates: list[Row]) -> list[Row]:
+def _fed_by(
+    step: DumpRow, waiting: dict[int, list[DumpRow]], used: dict[int, list[DumpRow]], recent: list[DumpRow]
+) -> list[DumpRow]:
+    def alike(candidates: list[DumpRow]) -> list[DumpRow]:
         return [row for row in candidates if row.record.grad == step.record.grad]
 
     unused = waiting.get(step.key, [])
@@ -121,12 +124,12 @@ def _fed_by(step: Row, waiting: dict[int, list[Row]], used: dict[int, list[Row]]
     return _in_position(candidates, step) or candidates or _in_position(alike(recent), step)
 
 
-def _in_position(candidates: list[Row], step: Row) -> list[Row]:
+def _in_position(candidates: list[DumpRow], step: DumpRow) -> list[DumpRow]:
     batch = step.record.batch
     return [row for row in candidates if row.record.batch % batch == 0 and row.position % batch == step.position]
 
 
-def _tie_tap(event: Event, recent: list[Row], tapped: dict[int, Step]) -> Iterator[Step]:
+def _tie_tap(event: Event, recent: list[DumpRow], tapped: dict[int, Step]) -> Iterator[Step]:
     if not recent:
         return
     with_grad = [row for row in recent if row.record.grad]
@@ -143,10 +146,10 @@ def _tie_tap(event: Event, recent: list[Row], tapped: dict[int, Step]) -> Iterat
             yield tapped[row.position]
 
 
-def step_indices(rows: Sequence[Row]) -> dict[Row, int]:
+def step_indices(rows: Sequence[DumpRow]) -> dict[DumpRow, int]:
     """The engine's step index, or else the timestep's place among those seen, from the highest."""
     indices = {row: row.record.step for row in rows if row.record.step is not None}
-    alike: dict[tuple, list[Row]] = defaultdict(list)
+    alike: dict[tuple, list[DumpRow]] = defaultdict(list)
     for row in rows:
         if row not in indices:
             alike[tuple(digest for site, digest in row.input_digests().items() if is_timestep(site))].append(row)

@@ -8,7 +8,7 @@ import numpy as np
 
 from paritycheck.errors import InputError
 from paritycheck.foreign.entries import Entry
-from paritycheck.numerics.distances import Tally, measure
+from paritycheck.numerics.distances import RunningDifference, measure
 from paritycheck.numerics.dtypes import DTYPES, same_bits
 from paritycheck.result import Difference, Site
 
@@ -102,7 +102,7 @@ def _stream(left: Entry, right: Entry, left_reader: Reader, right_reader: Reader
             break
         else:
             return None
-    tally, elements = Tally(left.shape), math.prod(left.shape)
+    tally, elements = RunningDifference(left.shape), math.prod(left.shape)
     for start in range(0, elements, BLOCK_ELEMENTS):
         count = min(BLOCK_ELEMENTS, elements - start)
         tally.add(left_reader.elements(left, start, count), right_reader.elements(right, start, count))

@@ -12,6 +12,10 @@ from paritycheck.comparator.sharding.joining import concatenate
 from paritycheck.dump.fingerprints import as_bytes, sketch
 from paritycheck.dump.reader import Dump, Event, Folder, Stored, Table
 from paritycheck.dump.schema import Slot
+from paritycheck.dump.sites import (
+    OUTPUT,
+    is_input,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -129,11 +133,11 @@ def _inputs(event: Event) -> np.ndarray:
 
 
 def _input_slots(table: Table) -> list[int]:
-    return [index for site, index in sorted(table.index.items(), key=lambda item: item[1]) if site.startswith("input.")]
+    return [index for site, index in sorted(table.index.items(), key=lambda item: item[1]) if is_input(site)]
 
 
 def _output(event: Event) -> bytes:
-    slot = event.table.index.get("output")
+    slot = event.table.index.get(OUTPUT)
     return b"" if slot is None else event.digests[:, event.table.columns[slot]].tobytes()
 
 

@@ -4,16 +4,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from paritycheck.comparator.causes import cfg, latent_rounding, schedule
+from paritycheck.comparator.causes.registry import explain
 from paritycheck.comparator.diagnosis.leads import AFTER_THE_DIT, MAX_EXAMINED, Lead
 from paritycheck.comparator.evidence.case import Case
-from paritycheck.comparator.judging.steps import GUIDED, MEAN, NEXT, SAMPLE, SIGMAS, STD, StepPair
-from paritycheck.comparator.pairing.rows import Row
-from paritycheck.result import Finding
+from paritycheck.comparator.evidence.symptoms import (
+    UnequalStep,
+)
+from paritycheck.comparator.pairing.rows import DumpRow
+from paritycheck.comparator.pairing.steps import StepPair
+from paritycheck.dump.sites import GUIDED, MEAN, NEXT, SAMPLE, SIGMAS, STD
 
 
 def examine_steps(
-    case: Case, step_pairs: Sequence[StepPair], tainted: Collection[Row], branch_missing: bool
+    case: Case, step_pairs: Sequence[StepPair], tainted: Collection[DumpRow], branch_missing: bool
 ) -> Iterator[Lead]:
     kinds: dict[tuple, list[StepPair]] = defaultdict(list)
     for step in step_pairs:
@@ -21,33 +24,25 @@ def examine_steps(
             outputs_equal = not branch_missing and not any(pair.left in tainted for pair in step.pairs)
             kinds[outputs_equal, tuple(step.unequal), step.step].append(step)
     for (outputs_equal, unequal, _), steps in list(kinds.items())[:MAX_EXAMINED]:
-        findings = [finding for finding in _explain_step(case, steps[0], outputs_equal) if finding is not None]
+        symptoms = (UnequalStep(steps[0], site, outputs_equal) for site in _roots(steps[0], outputs_equal))
+        findings = [finding for symptom in symptoms if (finding := explain(case, symptom))]
         for number, finding in enumerate(findings):
             downstream = (len(unequal) - len(findings)) * len(steps) if outputs_equal and not number else 0
             yield Lead(replace(finding, downstream=downstream), AFTER_THE_DIT + unequal.index(finding.site))
 
 
-def _explain_step(case: Case, step: StepPair, outputs_equal: bool) -> Iterator[Finding | None]:
-    unequal = step.unequal
-    drew = step.left.event.record.drew
+def _roots(step: StepPair, outputs_equal: bool) -> Iterator[str]:
+    """The unequal sites that do not merely follow from an earlier one."""
+    unequal, drew = step.unequal, step.left.event.record.drew
     if SAMPLE in unequal and (outputs_equal or not drew):
-        yield latent_rounding.explain(case, step, SAMPLE)
+        yield SAMPLE
     if GUIDED in unequal:
-        yield cfg.explain(case, step, outputs_equal)
-    if SIGMAS in unequal:
-        yield schedule.explain_sigmas(case, step)
-    elif STD in unequal:
-        yield schedule.explain_std(case, step)
+        yield GUIDED
+    if SIGMAS in unequal or STD in unequal:
+        yield SIGMAS if SIGMAS in unequal else STD
     if outputs_equal and unequal[0] == MEAN:
-        yield schedule.explain_mean(case, step)
+        yield MEAN
     if NEXT in unequal and (not drew or (outputs_equal and unequal[0] == NEXT)):
-        yield latent_rounding.explain(case, step, NEXT)
+        yield NEXT
     if outputs_equal and unequal[0] not in (SAMPLE, GUIDED, SIGMAS, STD, MEAN, NEXT):
-        summary = "This tapped tensor differs, and all that was recorded before it is equal."
-        yield Finding(
-            cause="unknown",
-            site=unequal[0],
-            confidence="likely",
-            summary=summary,
-            fix="Tap the tensors that it is made from.",
-        )
+        yield unequal[0]

@@ -1,0 +1,31 @@
+"""lora-missing: one side applies an adapter that the other lacks."""
+
+from paritycheck.comparator.evidence.adapters import is_adapted, is_bound
+from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.symptoms import ModuleWeights, Symptom
+from paritycheck.comparator.evidence.weights import differing
+from paritycheck.result import Finding
+
+
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, ModuleWeights) or not is_adapted(symptom.unit):
+        return None
+    view, unit = symptom.view, symptom.unit
+    # Other base weights on the side with no adapter are what a merge before the sync looks like.
+    if (is_bound(unit.left) and is_bound(unit.right)) or differing(unit, ["weight"]):
+        return None
+    has = int(is_bound(unit.right))
+    layers = [(other.left, other.right) for other in view.units.values() if is_bound((other.left, other.right)[has])]
+    bound = sum(is_bound(halves[1 - has]) for halves in layers)
+    extent = f"It has one in {bound} of those {len(layers)} layers: the adapter is partly bound." if bound else ""
+    return Finding(
+        cause="lora-missing",
+        site=unit.path,
+        confidence="confirmed",
+        summary=(
+            f"The {case.sides[has]} layer applies a LoRA adapter, "
+            f"and the {case.sides[1 - has]} layer has none. {extent}"
+        ).strip(),
+        fix=f"Load the adapter into the {case.sides[1 - has]} model, and check that every target module is bound.",
+        settings=case.settings({"lora.sync": "dynamic"} if has == 0 else {}),
+    )

@@ -1,0 +1,52 @@
+"""The causes, in the order in which they are asked. The first that explains a symptom is its finding."""
+
+from collections.abc import Callable
+
+from paritycheck.comparator.causes import (
+    batch_shape,
+    cfg,
+    compute_dtype,
+    input_cast,
+    input_value,
+    kernel,
+    latent_rounding,
+    lora_merge,
+    lora_missing,
+    lora_scale,
+    mixed_rows,
+    padding,
+    randomness,
+    replicas,
+    schedule,
+    unknown,
+    weight_cast,
+    weight_value,
+)
+from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.symptoms import Symptom
+from paritycheck.result import Finding
+
+CAUSES: tuple[Callable[[Case, Symptom], Finding | None], ...] = (
+    input_cast.explain,
+    padding.explain,
+    mixed_rows.explain,
+    cfg.explain,
+    schedule.explain,
+    latent_rounding.explain,
+    input_value.explain,
+    compute_dtype.explain,
+    lora_missing.explain,
+    lora_scale.explain,
+    lora_merge.explain,
+    weight_cast.explain,
+    weight_value.explain,
+    randomness.explain,
+    replicas.explain,
+    batch_shape.explain,
+    kernel.explain,
+    unknown.explain,
+)
+
+
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    return next(filter(None, (cause(case, symptom) for cause in CAUSES)), None)

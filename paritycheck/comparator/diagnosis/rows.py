@@ -1,0 +1,106 @@
+"""Find the causes of what differs in one row, from its inputs to its output."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from paritycheck.comparator.causes.registry import explain
+from paritycheck.comparator.causes.unknown import beyond_rounding
+from paritycheck.comparator.diagnosis.leads import AFTER_THE_DIT, BEFORE_THE_DIT, Lead
+from paritycheck.comparator.evidence.case import Case, compute_dtype, rounding_level
+from paritycheck.comparator.evidence.roots import Root, find_roots, is_affected, output_differs, spreads, unequal_inputs
+from paritycheck.comparator.evidence.symptoms import (
+    LoneInputs,
+    ModuleSettings,
+    ModuleWeights,
+    RanksDisagree,
+    Rootless,
+    Symptom,
+    UnequalInput,
+    UnequalRoot,
+    WholeCall,
+)
+from paritycheck.comparator.evidence.views import View
+from paritycheck.comparator.matching.assembly import Assembled
+from paritycheck.numerics.casts import relative_distance
+
+# How many times larger than all before it a difference must be, to be more than their consequence.
+_JUMP = 30
+
+
+def _leads(case: Case, symptom: Symptom, position: float, reaches_output: bool) -> list[Lead]:
+    finding = explain(case, symptom)
+    return [Lead.of(finding, position, reaches_output)] if finding else []
+
+
+def examine_row(case: Case, view: View) -> list[Lead]:
+    reaches = output_differs(view)
+    other_dtype = _leads(case, WholeCall(view), BEFORE_THE_DIT, reaches)
+    leads = [*other_dtype, *_inputs(case, view, reaches, bool(other_dtype))]
+    explained = set()
+    for unit in (unit for unit in view.units.values() if is_affected(view, unit)):
+        position = unit.exited or unit.entered or AFTER_THE_DIT - 1
+        for symptom in (ModuleWeights(view, unit), ModuleSettings(unit)):
+            for lead in _leads(case, symptom, position, reaches):
+                # Under another compute dtype every weight is another cast; that is the same finding.
+                if not (other_dtype and lead.finding.cause == "weight-cast"):
+                    explained.add(unit.path)
+                    leads.append(lead)
+    for disagreement in _disagreeing_ranks(case, view, explained):
+        leads += _leads(case, disagreement, 0, reaches)
+    if other_dtype:
+        return leads
+    roots = list(find_roots(view, explained))
+    if roots and (mask := _leads(case, LoneInputs(view), 0, reaches)):
+        leads += mask
+        roots = [root for root in roots if root.unit in view.leaves]
+    known = {lead.finding.site for lead in leads}
+    for root in (root for root in roots if root.site not in known):
+        leads += _leads(case, UnequalRoot(view, root), root.position, reaches and spreads(view, root.tensors[0]))
+    if leads and all(lead.finding.cause in ("kernel", "batch-shape") for lead in leads):
+        leads += _jump(case, view, reaches)
+    return leads or _leads(case, Rootless(view), view.position(int(np.argmin(view.equal))), reaches)
+
+
+def _inputs(case: Case, view: View, reaches: bool, other_dtype: bool) -> Iterator[Lead]:
+    dtypes = compute_dtype(view.pair.left), compute_dtype(view.pair.right)
+    for index in unequal_inputs(view):
+        ours, theirs = view.plan.tensors(view.pair, index)
+        for lead in _leads(case, UnequalInput(view, index), view.position(index), reaches and spreads(view, ours)):
+            if not (other_dtype and lead.finding.cause == "input-cast" and (ours.dtype, theirs.dtype) == dtypes):
+                yield lead
+
+
+def _disagreeing_ranks(case: Case, view: View, explained: Collection[str]) -> Iterator[RanksDisagree]:
+    """The first such site on each side, unless a weight or a setting before it accounts for it."""
+    for side, row in zip(case.sides, (view.pair.left, view.pair.right), strict=True):
+        sites = row.event.disagreeing if isinstance(row.event, Assembled) else ()
+        index = next((index for index, site in enumerate(view.plan.sites) if site in sites), None)
+        if index is not None and all((view.units[path].entered or 0) > view.position(index) for path in explained):
+            yield RanksDisagree(row, side, view.plan.sites[index])
+
+
+def _jump(case: Case, view: View, reaches: bool) -> Iterator[Lead]:
+    """Rounding makes every later tensor unequal, and so could hide a real fault. Look for a leap in the error."""
+    level = rounding_level(compute_dtype(view.pair.left))
+    largest = 0.0
+    for unit in sorted(
+        (unit for unit in view.units.values() if unit.outputs), key=lambda unit: view.position(unit.outputs[0])
+    ):
+        for index in (index for index in unit.outputs if not view.equal[index]):
+            if (values := view.plan.values(view.pair, index)) is None:
+                continue
+            distance = relative_distance(*values) if values[0].shape == values[1].shape else math.inf
+            if largest and distance > max(_JUMP * largest, 4 * level):
+                root = Root(unit, view.position(index), view.plan.tensors(view.pair, index))
+                finding = beyond_rounding(case, view, root, values)
+                summary = (
+                    f"The relative error leaps here from {largest:.2g} to {distance:.2g}, "
+                    "which the rounding before it does not explain."
+                )
+                # It outranks the rounding that came before it.
+                yield Lead.of(replace(finding, summary=summary), 0, reaches)
+                return
+            largest = max(largest, distance)

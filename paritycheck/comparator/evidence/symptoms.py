@@ -1,0 +1,119 @@
+"""What a cause is asked to explain. A cause answers for the kinds of symptom that it knows, and passes on the rest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from paritycheck.comparator.evidence.case import compute_dtype, load_both, within_rounding
+from paritycheck.comparator.evidence.roots import Root
+from paritycheck.comparator.evidence.views import ModulePair, View
+from paritycheck.comparator.pairing.index import Match
+from paritycheck.comparator.pairing.rows import DumpRow, Pair
+from paritycheck.comparator.pairing.steps import StepPair
+
+
+class Symptom:
+    """Something that differs, or that is missing."""
+
+
+@dataclass(frozen=True)
+class WholeCall(Symptom):
+    """A row differs. Is the whole model run in another way?"""
+
+    view: View
+
+
+@dataclass(frozen=True)
+class UnequalInput(Symptom):
+    view: View
+    # Among the plan's sites.
+    index: int
+
+
+@dataclass(frozen=True)
+class ModuleWeights(Symptom):
+    """A module's output differs. Do its weights or its adapter? That shows without equal inputs."""
+
+    view: View
+    unit: ModulePair
+
+
+@dataclass(frozen=True)
+class ModuleSettings(Symptom):
+    """A module's output differs. Do its settings? That shows without equal inputs."""
+
+    unit: ModulePair
+
+
+@dataclass(frozen=True)
+class LoneInputs(Symptom):
+    """A row differs on equal inputs. Is it for an input that only one side has?"""
+
+    view: View
+
+
+@dataclass(frozen=True)
+class RanksDisagree(Symptom):
+    row: DumpRow
+    side: str
+    site: str
+
+
+@dataclass(frozen=True)
+class UnequalRoot(Symptom):
+    """A module has equal inputs and weights, and makes something unequal."""
+
+    view: View
+    root: Root
+
+    @cached_property
+    def values(self) -> tuple[np.ndarray, np.ndarray] | None:
+        return load_both(self.root.tensors)
+
+    @cached_property
+    def beyond_rounding(self) -> bool:
+        """False where the values were not kept."""
+        rows = self.view.pair.left, self.view.pair.right
+        flags = [row.event.layout.flags for row in rows]
+        # TF32 has the mantissa of fp16.
+        reduced = any(
+            one.get("tf32_matmul") or one.get("tf32_conv") or one.get("fp32_matmul", "ieee") != "ieee" for one in flags
+        )
+        dtypes = compute_dtype(rows[0]), "float16" if reduced else None
+        return self.values is not None and not within_rounding(*self.values, *dtypes)
+
+
+@dataclass(frozen=True)
+class Rootless(Symptom):
+    """A row differs, and no module is found where that begins."""
+
+    view: View
+
+
+@dataclass(frozen=True)
+class UnequalStep(Symptom):
+    step: StepPair
+    site: str
+    # The DiT outputs that fed the step are equal.
+    outputs_equal: bool
+
+
+@dataclass(frozen=True)
+class MissingBranches(Symptom):
+    # Judged pairs, each with a branch that the engine ran for its sample and the trainer did not.
+    missing: Sequence[tuple[Pair, DumpRow]]
+
+
+@dataclass(frozen=True)
+class AmbiguousRows(Symptom):
+    """Rows whose latent is known, with several possible partners and the cond of none."""
+
+    rows: Sequence[tuple[DumpRow, Match]]
+
+
+@dataclass(frozen=True)
+class UnpairedRows(Symptom):
+    side: int
+    rows: Sequence[DumpRow]
