@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from paritycheck.dump.engines import silent_engines
 from paritycheck.dump.reader import Dump
 from paritycheck.hooks.boot.settings import Settings
 
@@ -30,7 +31,7 @@ def _unlike_a_dit(name: str) -> tuple[bool, bool]:
     """A process builds dozens of classes, and the list is cut short."""
     module, _, cls = name.rpartition(".")
     is_model = any(word in cls for word in ("Model", "DiT", "Transformer", "Net"))
-    is_library = module.startswith(("transformers.", "diffusers.", "sglang.", "peft."))
+    is_library = module.startswith(("transformers.", "diffusers.", "sglang.", "vllm.", "vllm_omni.", "peft."))
     return is_library and not is_model, module.startswith("transformers.")
 
 
@@ -48,7 +49,7 @@ def warnings(dump: Dump, capture: Settings) -> list[str]:
     events = [event for folder in dump.folders for event in folder.events]
     layouts = {event.record.layout: event.layout for event in events}.values()
     paths = {module.path for layout in layouts for module in layout.modules}
-    found = list(dump.gaps)
+    found = [*dump.gaps, *(f"{text}." for text in silent_engines(dump))]
     if any(folder.capped for folder in dump.folders):
         found.append("the byte budget ended the capture early. Raise --budget, or thin it with --rows.")
     for flag, globs in (("--sites", capture.sites), ("--ops", capture.ops)):
@@ -66,6 +67,7 @@ def warnings(dump: Dump, capture: Settings) -> list[str]:
 
 def nothing_captured(dump: Dump, capture: Settings) -> str:
     lines = [f"nothing was captured in {dump.path}: no DiT was called.", *dump.gaps]
+    lines += [f"{text}." for text in silent_engines(dump)]
     if not dump.folders:
         lines.append("No Python process that the command started imported torch.")
         lines.append("For workers that something else starts, such as a running Ray cluster, see `paritycheck env`.")

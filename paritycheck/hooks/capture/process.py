@@ -15,7 +15,7 @@ from paritycheck.dump.fingerprints import DIGEST
 from paritycheck.dump.schema import Process, Scalar
 from paritycheck.hooks.boot.settings import Settings
 
-_LIBRARIES = ("diffusers", "peft", "sglang", "transformers", "triton")
+_LIBRARIES = ("diffusers", "peft", "sglang", "transformers", "triton", "vllm", "vllm_omni")
 _VARIABLES = ("MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE")
 
 

@@ -37,6 +37,8 @@ class Node:
     compiled: bool = False
     # An engine's linears may return their bias beside their output.
     returns_bias: bool = False
+    # Its tensors are recorded with the heads before the tokens, as diffusers has them.
+    transposed: bool = False
     children: list["Node"] = field(default_factory=list)
     # Its site name, or several for a fused projection.
     paths: tuple[str, ...] = ()
@@ -49,7 +51,10 @@ class Node:
     # For a unit that FSDP gathers inside a LoRA wrapper: that wrapper.
     owner: "Node | None" = None
     settings: dict[str, Scalar] = field(default_factory=dict)
-    lora: Lora | None = None
+    lora: Lora | tuple[Lora, ...] | None = None
+
+    def lora_of(self, part: int) -> Lora | None:
+        return self.lora[part] if isinstance(self.lora, tuple) else self.lora
 
     def widths(self, total: int) -> list[int]:
         """How a fused projection's outputs are divided among its parts."""
@@ -69,6 +74,9 @@ def _compiled_entry(module: Any) -> str | None:
 
 
 def _wrapped(module: Any) -> Any:
+    # For the length of a forward, cache-dit replaces a list of blocks with a list of one module that holds them.
+    if type(module) is nn.ModuleList and len(module) == 1 and type(module[0]).__module__.startswith("cache_dit."):
+        return module[0]._modules.get("transformer_blocks")
     return next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
 
 
@@ -85,11 +93,11 @@ class Tree:
         self.root = Node(proxy, proxy, "", forward_signature(type(model).forward), qualified(type(model)), entry=None)
         self.nodes.append(self.root)
         self._add_children(self.root, model, visible=True)
-        natives = [node.native for node in self.nodes]
+        natives = {node.native: node.base for node in self.nodes}
         self.names = next(filter(None, (engine.names(model, natives) for engine in self._engines)), Names())
         for node in self.nodes:
             node.paths = self.names.fused.get(node.native) or (self.names.modules.get(node.native, node.native),)
-            node.settings = settings_of(node.base)
+            node.settings, node.transposed = settings_of(node.base), node.native in self.names.transposed
             node.traces_ops = _matches(node, settings.ops)
             node.recorded = not settings.sites or node.traces_ops or _matches(node, settings.sites)
             node.path, node.fused = node.paths[0], len(node.paths) > 1
@@ -163,10 +171,10 @@ class Tree:
         key = (self._version, tuple(node.lora for node in self.adapted))
         if key not in self._described:
             self._described[key] = tuple(
-                Module(path=path, cls=node.cls, settings=node.settings, lora=node.lora)
+                Module(path=path, cls=node.cls, settings=node.settings, lora=node.lora_of(part))
                 for node in self.nodes
                 if not isinstance(node.base, _CONTAINERS)
-                for path in node.paths
+                for part, path in enumerate(node.paths)
             )
         return self._described[key], key
 

@@ -111,7 +111,8 @@ class Reading:
                 if tensor is None or not has_memory(tensor):
                     continue
                 known_as = self._tree.names.weights.get(f"{node.native}.{name}".removeprefix("."), name)
-                for path, part in _parts(node, name, tensor.detach()):
+                for held_at, part in _parts(node, name, tensor.detach()):
+                    path = self._tree.names.owners.get(node.native, held_at)
                     found[path, known_as] = self._weight(path, known_as, dense(part), name in node.base._buffers)
 
     def _weight(self, module: str, name: str, tensor: Tensor, buffer: bool) -> Weight:

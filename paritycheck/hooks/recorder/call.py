@@ -42,6 +42,11 @@ def _rng_state(device: torch.device) -> list[bytes]:
         return [capture.numpy().tobytes() for capture in states]
 
 
+def _heads_first(tensor: Tensor) -> Tensor:
+    with unobserved():
+        return tensor.detach().transpose(1, 2)
+
+
 def _adapters(tree: Tree) -> tuple[str, ...] | None:
     if not tree.adapted:
         return None
@@ -76,6 +81,9 @@ class Call:
         self.sheet = Sheet(capture, len(latent), latent, capture.process.row_fraction)
         self._arguments = named_scalars(arguments)
         self._flags = process.flags(self._device)
+        for engine in capture.engines:
+            if engine.owns(tree.root.module.__class__):
+                self._flags |= engine.flags(tree.root.module)
         self._fields: dict[str, Any] = _engine_fields(capture, tree.root.module.__class__)
         self._fields |= {
             "side": instance.side or capture.settings.side or self._fields.get("side"),
@@ -97,7 +105,7 @@ class Call:
             (
                 self._fields.get("request"),
                 self._fields["adapters"],
-                [each.layer.merged for each in tree.adapted.values()],
+                [getattr(each.layer, "merged", None) for each in tree.adapted.values()],
             ),
         )
         known = instance.weights is not None and instance.weights[1] == self._weights_key
@@ -122,6 +130,8 @@ class Call:
             if node.adapter:
                 # diffusers scales adapters for the length of a forward, so this is the time to look.
                 node.lora = node.adapter.state()
+            if node.transposed:
+                args = tuple(map(_heads_first, args))
             if count == 1 and node.first_argument and not kwargs and len(args) == 1 and type(args[0]) is Tensor:
                 self.sheet.add_argument(node.first_argument, node.path, args[0], self._keep)
                 return _FIRST_TIME
@@ -140,6 +150,8 @@ class Call:
                 return
             if node.returns_bias and isinstance(result, tuple):
                 result = result[0]
+            if node.transposed:
+                result = _heads_first(result)
             if node.fused:
                 self._add_parts(node, *entered, result)
             elif type(result) is Tensor:

@@ -105,7 +105,10 @@ def _open(capture: Capture, model: Any, instance: Instance, args: Any, kwargs: A
     if torch._C._current_graph_task_id() != -1 or not capture.has_room():
         return None
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        fail("the DiT was captured in a CUDA graph, whose replays cannot be seen; turn CUDA graphs off for this run")
+        fail(
+            "the DiT was captured in a CUDA graph, whose replays cannot be seen; turn CUDA graphs off for this run "
+            "(in sglang, --enable-breakable-cuda-graph false)"
+        )
         return None
     taps.tap_scripts(capture)
     with capture.lock:
