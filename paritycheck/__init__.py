@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from paritycheck.dump.browse import load
     from paritycheck.errors import InputError
     from paritycheck.hooks.attach import attach, detach, tap
+    from paritycheck.hooks.boot.labels import label
     from paritycheck.precision import InputDtypePolicy
     from paritycheck.result import Finding, Result
 
@@ -22,6 +23,7 @@ __all__ = [
     "attach",
     "compare",
     "detach",
+    "label",
     "load",
     "record",
     "tap",
@@ -35,6 +37,7 @@ _HOMES = {
     "attach": "hooks.attach",
     "compare": "api.compare",
     "detach": "hooks.attach",
+    "label": "hooks.boot.labels",
     "load": "dump.browse",
     "record": "api.record",
     "tap": "hooks.attach",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from paritycheck.dump.reader import is_dump
+from paritycheck.dump.contents import is_dump
 from paritycheck.errors import InputError
 from paritycheck.result import DEFAULT_CLIP_RANGE
 from paritycheck.standards.format import Config, Metrics, Standard, load_config, load_standard

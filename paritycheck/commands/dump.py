@@ -101,8 +101,10 @@ def _save_command(capture: "Settings", command: list[str]) -> None:
 
 def _run_command(command: list[str], capture: "Settings") -> int:
     """Run it as a shell would: on our terminal, with our open files, and hearing the signals that we get."""
+    from paritycheck.dump.ending import write_ending
     from paritycheck.hooks.boot.launch import environment
 
+    write_ending(Path(capture.out), None)
     child = subprocess.Popen(command, env=os.environ | environment(capture), close_fds=False)
 
     def pass_on(number: int, frame: object) -> None:
@@ -116,7 +118,9 @@ def _run_command(command: list[str], capture: "Settings") -> int:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    return 128 - code if code < 0 else code
+    code = 128 - code if code < 0 else code
+    write_ending(Path(capture.out), code)
+    return code
 
 
 def _in_foreground() -> bool:

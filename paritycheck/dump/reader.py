@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +12,9 @@ import msgspec
 import numpy as np
 
 from paritycheck.dump import schema
+from paritycheck.dump.contents import RECORD_NAME, contents_of
 from paritycheck.dump.fingerprints import DIGEST, SKETCH_SIZE, digest, record_check
-from paritycheck.dump.schema import Layout, Process, Record, Weight
+from paritycheck.dump.schema import Ending, Layout, Process, Record, Weight
 from paritycheck.dump.tensor_file import TensorFile, open_file, read_span
 from paritycheck.errors import InputError
 from paritycheck.numerics.dtypes import DTYPES
@@ -23,7 +23,6 @@ from paritycheck.progress import Progress, no_progress
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 64 << 20
-_RECORD_NAME = re.compile(r"\d{8,}\.safetensors")
 _NOT_STARTED = "a process could not start its capture"
 _AGAIN = "Copy the dump again, or capture a new one."
 
@@ -198,7 +197,8 @@ class Folder:
 
     @cached_property
     def _places(self) -> dict[str, tuple[Path | str, int, int]]:
-        files = map(open_file, self.path.glob("*.safetensors"))
+        # macOS adds a hidden companion to each file that it copies.
+        files = map(open_file, self.path.glob("[!.]*.safetensors"))
         return {name: (file.path, *file.span(name)) for file in files for name in file.items if len(name) == 16}
 
 
@@ -208,6 +208,7 @@ class Dump:
     folders: list[Folder]
     # Why some of the run is missing from the dump; empty for a whole one.
     gaps: list[str]
+    endings: list[Ending] = field(default_factory=list)
 
     @property
     def command(self) -> list[str] | None:
@@ -216,36 +217,20 @@ class Dump:
         return _decode(path, _read_small(path), list[str]) if path.is_file() else None
 
 
-def process_folders(path: Path) -> list[Path]:
-    """The process folders at or below a path, so that dumps merge by being copied into one folder."""
-    found = []
-    for parent, children, files in os.walk(path):
-        if schema.PROCESS_FILE in files:
-            found.append(Path(parent))
-            children.clear()
-    return sorted(found)
-
-
-def is_dump(path: Path) -> bool:
-    for parent, _, files in os.walk(path):
-        markers = (schema.INCOMPLETE, schema.WHOLE) if parent == str(path) else schema.INCOMPLETE
-        if schema.PROCESS_FILE in files or any(name.startswith("run-") and name.endswith(markers) for name in files):
-            return True
-    return False
-
-
-def _run_failures(path: Path) -> list[Path]:
-    return sorted(path.glob(f"**/run-*{schema.INCOMPLETE}"))
-
-
 def open_dump(path: Path, progress: Progress = no_progress) -> Dump:
-    if not is_dump(path):
+    contents = contents_of(path)
+    if not contents.is_dump:
         cause = "holds no dump" if path.exists() else "no such folder"
         raise InputError(f"{path}: {cause}. Give the folder that `paritycheck dump` wrote.")
-    names = {folder: sorted(filter(_RECORD_NAME.fullmatch, os.listdir(folder))) for folder in process_folders(path)}
+    # The count comes first: a process that is still running adds to it only after the record is there.
+    counts = {folder: _count(folder) for folder in contents.process_folders}
+    names = {folder: sorted(filter(RECORD_NAME.fullmatch, os.listdir(folder))) for folder in counts}
     total, done = sum(map(len, names.values())), 0
     tables: dict[str, Table] = {}
-    folders, gaps = [], [f"{marker}: {' '.join(_lines(marker)) or _NOT_STARTED}" for marker in _run_failures(path)]
+    folders, gaps = [], [*contents.unreadable]
+    for marker in contents.markers:
+        if (reason := " ".join(_lines(marker))) or marker.suffix == schema.INCOMPLETE:
+            gaps.append(f"{marker}: {reason or _NOT_STARTED}")
     for folder_path, files in names.items():
         folder = Folder(folder_path, _read_process(folder_path / schema.PROCESS_FILE))
         for name in files:
@@ -253,8 +238,16 @@ def open_dump(path: Path, progress: Progress = no_progress) -> Dump:
             done += 1
             progress("reading", done, total)
         folders.append(folder)
-        gaps += _gaps(folder)
-    return Dump(path, folders, gaps)
+        gaps += _gaps(folder, counts[folder_path])
+    endings = [_decode(ending, _read_small(ending), Ending) for ending in contents.endings]
+    lost = {name for ending in endings for name in ending.folders} - {folder.name for folder in names}
+    gaps += [f"{path}: the folder {name}, which the run wrote, is missing" for name in sorted(lost)]
+    return Dump(path, folders, gaps, endings)
+
+
+def _count(folder: Path) -> int | None:
+    path = folder / schema.COUNT_FILE
+    return path.stat().st_size if path.is_file() else None
 
 
 def _read_process(path: Path) -> Process:
@@ -299,12 +292,14 @@ def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:
     return Event(folder, record, table, matrix, sketches.view("<f4").reshape(rows, SKETCH_SIZE))
 
 
-def _gaps(folder: Folder) -> list[str]:
+def _gaps(folder: Folder, count: int | None) -> list[str]:
     gaps = []
     status = folder.path / schema.STATUS_STEM
     if not (status.with_suffix(schema.WHOLE).exists() or folder.capped):
         reason = " ".join(_lines(status.with_suffix(schema.INCOMPLETE))) or "no reason could be saved"
         gaps.append(f"{folder.path}: the capture is incomplete ({reason})")
-    if folder.events and (lost := folder.events[-1].record.seq + 1 - len(folder.events)):
+    if count is None and folder.process.counted:
+        gaps.append(f"{folder.path}: its file {schema.COUNT_FILE} is missing, and its last records may be too")
+    if lost := max(count or 0, folder.events[-1].record.seq + 1 if folder.events else 0) - len(folder.events):
         gaps.append(f"{folder.path}: {lost} of its records are missing")
     return gaps

@@ -12,6 +12,8 @@ NOTES_FILE = "notes.txt"
 METRICS_FILE = "metrics.jsonl"
 RECIPE_FILE = "recipe.toml"
 COMMAND_FILE = "command.json"
+# Its size is the number of records that were written, so that the loss of the last ones shows.
+COUNT_FILE = "count"
 # The state of a capture is a file's suffix, since a rename succeeds on a full disk.
 WHOLE, CAPPED, INCOMPLETE = ".ok", ".capped", ".incomplete"
 STATUS_STEM = "status"
@@ -44,6 +46,22 @@ class Process(Struct, frozen=True, kw_only=True):
     # Rows whose key is at or above this fraction were left out.
     row_fraction: float = 1.0
     site_filter: tuple[str, ...] = ()
+    # The step functions that were asked for, as MODULE:FUNCTION.
+    taps: tuple[str, ...] = ()
+    # The folder has a count of its records.
+    counted: bool = False
+
+
+class Ending(Struct, frozen=True, kw_only=True):
+    """ending-<host>-<pid>.json: how the command under `paritycheck dump` ended."""
+
+    # Those of `paritycheck dump` itself.
+    host: str
+    pid: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    # As a shell gives it; None until the command has ended.
+    code: int | None = None
+    # The names of the process folders that had records by then.
+    folders: tuple[str, ...] = ()
 
 
 class Slot(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -134,7 +152,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     rows: tuple[Count, ...] | None = None
     # Which model object of this process was called.
     instance: int = 0
-    # The output (for a step, model_output) requires grad.
+    # The output (for a step, model_output) requires grad, or will once a checkpoint has run the call again.
     grad: bool = False
     # An optimizer holds one of the instance's parameters.
     held: bool = False
@@ -143,6 +161,10 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     autocast: str | None = None
     optimizer_steps: Count = 0
     used_rng: bool = False
+    # Torch's default generators were drawn from between the call before and this one. None where nobody looked.
+    drew_before: bool | None = None
+    # What `paritycheck.label` called the pass. Its other two names are sides.
+    label: Literal["reference", "ignore"] | None = None
     # Only the boundary could be seen.
     compiled: bool = False
     # What the engine knows: the request's ordinal in this process, the step index, the CFG branch and warm-up.

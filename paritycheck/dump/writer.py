@@ -56,9 +56,12 @@ class Writer:
         self.path.mkdir(parents=True)
         self._status = self.path / (schema.STATUS_STEM + schema.WHOLE)
         self._status.touch()
+        self._count = self.path / schema.COUNT_FILE
+        self._count.touch()
         self.describe(process)
 
     def describe(self, process: Process) -> None:
+        process = msgspec.structs.replace(process, counted=True)
         self._write(schema.PROCESS_FILE, [msgspec.json.format(msgspec.json.encode(process))])
 
     def add_line(self, name: str, text: str) -> None:
@@ -97,6 +100,7 @@ class Writer:
         arrays = {"digests": digests, "sketches": sketches}
         self._write(schema.record_file(record.seq), self._with_new(arrays, values, metadata))
         self.seq += 1
+        os.truncate(self._count, self.seq)
 
     def write_ahead(self, values: Values) -> None:
         """Write values before their record, on a thread, so that the disk works while the model does."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import psutil
 
 from paritycheck.errors import InputError
-from paritycheck.hooks.boot.launch import prepare
+from paritycheck.hooks.boot.launch import leave_marker, prepare
 from paritycheck.hooks.boot.settings import DEFAULT_BUDGET, Settings
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def _folder(out: Path | None, shared: bool) -> Path:
             raise InputError(f"{out}: holds an earlier run, and a dump is never written over. Give a new folder.")
     try:
         out.mkdir(parents=True, exist_ok=True)
-        (out / f"run-{os.urandom(4).hex()}.ok").touch()
+        leave_marker(out)
     except OSError as error:
         raise InputError(f"{out}: cannot make a dump here ({error.strerror}). Give another folder.") from None
     return out.absolute()
@@ -71,6 +71,7 @@ def attach(
         folder = _folder(None if out is None else Path(out), shared=place_in_job()[1] > 1)
         capture = start(replace(asked, out=str(folder), side=None), discover=False)
     else:
+        capture.add_taps(asked.taps)
         install_taps(capture, asked.taps)
     instance = watch(capture, unwrap(model))
     instance.side = side or instance.side

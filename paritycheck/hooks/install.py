@@ -6,7 +6,7 @@ from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import activate
 from paritycheck.hooks.engines.registry import engines_for
 from paritycheck.hooks.frameworks import taps
-from paritycheck.hooks.recorder import compiled, discovery, updates
+from paritycheck.hooks.recorder import compiled, discovery, ranks, updates
 
 
 def start(settings: Settings, discover: bool, imports: ImportWatcher | None = None) -> Capture:
@@ -15,6 +15,7 @@ def start(settings: Settings, discover: bool, imports: ImportWatcher | None = No
     activate(capture)
     capture.open_folder()
     updates.install(capture)
+    ranks.install(capture)
     compiled.install(capture)
     capture.engines = engines_for(capture)
     for engine in capture.engines:

@@ -23,8 +23,8 @@ import tomli_w
 import paritycheck
 from paritycheck import InputError
 from paritycheck.api.record import record
+from paritycheck.dump.contents import contents_of
 from paritycheck.dump.fingerprints import digest, record_check
-from paritycheck.dump.reader import process_folders
 from paritycheck.dump.tensor_file import open_file
 from paritycheck.paired.recipe.load import load_recipe, recipe_text
 from paritycheck.report import html, junit, markdown, terminal
@@ -101,7 +101,7 @@ def edit_metadata(path, key, edit):
 
 
 def damage_dump(rng, folder):
-    files = sorted(path for process in process_folders(folder) for path in process.iterdir())
+    files = sorted(path for process in contents_of(folder).process_folders for path in process.iterdir())
     path = rng.choice([*files, *(path for path in files if path.suffix == ".json")])
     roll = rng.random()
     if roll < 0.05:

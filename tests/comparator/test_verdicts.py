@@ -125,11 +125,13 @@ def test_a_lost_rank_never_passes(folder):
     assert "rank 1 did not" in result.doubts[0]
 
 
-def test_a_kill_between_two_branches_is_no_missing_branch(folder):
-    for record in sorted(folder.glob("0*.safetensors"))[-3:]:
+@pytest.mark.parametrize("lost", [1, 3, 20])
+def test_the_loss_of_the_last_records_never_passes(folder, lost):
+    for record in sorted(folder.glob("0*.safetensors"))[-lost:]:
         record.unlink()
     result = compare(folder.parent)
-    assert (result.verdict, result.rows.paired) == ("parity", 15)
+    assert result.verdict == "inconclusive"
+    assert f"{lost} of its records are missing" in result.doubts[0]
 
 
 def test_a_newer_format_is_refused(folder):

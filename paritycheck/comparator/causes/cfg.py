@@ -79,7 +79,7 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
     positive = named.index("positive") if set(named) == {"positive", "negative"} else int(np.argmax(weights[1]))
     scales = [float(one[positive]) for one in weights]
     found = [
-        next(_formulas(side[positive], side[1 - positive], g, values), None)
+        next(formulas(side[positive], side[1 - positive], g, values), None)
         for side, g, values in zip(branches, scales, guided, strict=True)
     ]
     # Where the DiTs' own dtypes differ, that of the arithmetic follows from it.
@@ -115,7 +115,7 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
     return _finding("cfg", summary, False, size_of(*guided))
 
 
-def _formulas(pos: np.ndarray, neg: np.ndarray, scale: float, guided: np.ndarray) -> Iterator[tuple[str, float, str]]:
+def formulas(pos: np.ndarray, neg: np.ndarray, scale: float, guided: np.ndarray) -> Iterator[tuple[str, float, str]]:
     """The formulas, scales and dtypes that give the guided output's bits."""
     candidates = [float(round(scale))] if np.isfinite(scale) else []
     dtypes, scales = dict.fromkeys((pos.dtype.name, "float32")), dict.fromkeys((*candidates, *round_numbers(scale)))

@@ -34,10 +34,14 @@ def missing_ranks(dump: Dump) -> list[str]:
         (f.process.job, f.process.world_size, f.process.rank) for f in dump.folders if f.events or f.capped
     }:
         jobs[size][rank] += 1
+    # A rank that left a folder without records ran no DiT, as a reward model's does.
+    idle = {(f.process.world_size, f.process.rank) for f in dump.folders if not (f.events or f.capped)}
     gaps = []
     for size, ranks in sorted(jobs.items()):
         most = max(ranks.values())
-        if (absent := next((rank for rank in range(size) if ranks[rank] < most), None)) is not None:
+        if (
+            absent := next((rank for rank in range(size) if ranks[rank] + ((size, rank) in idle) < most), None)
+        ) is not None:
             cause = f"of a job's {size} ranks, rank {absent} did not record any call"
             gaps.append(f"{dump.path}: {cause}. Copy every host's folders into the dump")
     return gaps

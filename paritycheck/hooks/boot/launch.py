@@ -14,17 +14,22 @@ SITE = Path(__file__).resolve().parent / "site"
 
 def prepare(out: Path | None) -> Path:
     """Make a new dump's folder, under dumps/ by default, and return its absolute path."""
-    nonce = os.urandom(4).hex()
-    path = (out or Path("dumps", f"{time.strftime('%Y%m%d-%H%M%S')}-{nonce[:4]}")).absolute()
+    path = (out or Path("dumps", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")).absolute()
     try:
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):
             raise InputError(f"{path}: the folder is not empty, and a dump is never written over. Give a new --out.")
-        # A process that cannot make its own folder renames this file, which needs no free space.
-        (path / f"run-{nonce}{WHOLE}").touch()
+        leave_marker(path)
     except OSError as error:
         raise InputError(f"{path}: cannot make a dump here ({error.strerror}). Give another --out.") from None
     return path
+
+
+def leave_marker(folder: Path) -> None:
+    """A process that cannot make its own folder, perhaps since it runs as another user, says so in this file."""
+    marker = folder / f"run-{os.urandom(4).hex()}{WHOLE}"
+    marker.touch()
+    marker.chmod(0o666)
 
 
 def environment(settings: Settings) -> dict[str, str]:

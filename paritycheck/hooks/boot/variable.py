@@ -14,6 +14,9 @@ def abandon(reason: str, settings: str) -> None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         root = Path(json.loads(settings)["out"])
         for marker in root.glob("run-*.ok"):
+            # Writing to the marker needs no right to the folder, and renaming it needs no free space.
+            with contextlib.suppress(OSError), marker.open("a", encoding="utf-8") as file:
+                file.write(f"process {os.getpid()} could not be captured ({reason})\n")
             marker.rename(marker.with_suffix(".incomplete"))
         (root / f"run-{os.getpid()}.incomplete").write_text(reason + "\n", encoding="utf-8")
     warn(f"process {os.getpid()} runs without capture ({reason})")

@@ -1,6 +1,7 @@
 """A process's capture: its settings, its folder and budget, what it watches, and every hook that it has set."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import threading
@@ -49,6 +50,8 @@ class Capture:
         self.opened = _Open()
         # Taps asked for whose function has not been wrapped yet.
         self.waiting_taps: set[str] = set()
+        # The state of torch's default generators when the last call ended.
+        self.generators: list[bytes] | None = None
         self.forms: dict[object, Form] = {}
         self.weight_facts: dict[tuple[str, torch.dtype], Facts] = {}
         # A forked child keeps all of the above, and needs a folder of its own.
@@ -87,8 +90,7 @@ class Capture:
         if self.process.device:
             return
         rank, world_size, job = place_in_job()
-        self.process = replace(
-            self.process,
+        self.describe(
             rank=rank,
             world_size=world_size,
             job=job,
@@ -96,7 +98,15 @@ class Capture:
             device=device_name(device),
             row_fraction=row_fraction,
         )
+
+    def describe(self, **facts: Any) -> None:
+        self.process = replace(self.process, **facts)
         self.writer.describe(self.process)
+
+    def add_taps(self, taps: tuple[str, ...]) -> None:
+        self.settings = dataclasses.replace(self.settings, taps=tuple(dict.fromkeys((*self.settings.taps, *taps))))
+        if taps and not (self.stopped or self.needs_folder):
+            self.describe(taps=self.settings.taps)
 
     def add_line(self, name: str, text: str) -> None:
         if text not in self._lines:

@@ -21,6 +21,7 @@ _VARIABLES = ("MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "CUBLAS_WORKSPACE_CONFIG", "NVID
 
 def describe(settings: Settings) -> Process:
     """What is known when torch has just been imported."""
+    rank, world_size, job = place_in_job()
     return Process(
         digest=DIGEST,
         host=socket.gethostname(),
@@ -32,6 +33,10 @@ def describe(settings: Settings) -> Process:
         libraries={"python": sys.version.split()[0], "torch": str(torch.__version__)},
         values=settings.values,
         site_filter=settings.sites,
+        taps=settings.taps,
+        rank=rank,
+        world_size=world_size,
+        job=job,
     )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump import sites
+from paritycheck.hooks.boot.labels import CURRENT_LABEL
 from paritycheck.hooks.capture import process
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import fail, guarded, note
@@ -39,12 +40,18 @@ def autocast_dtype(device: torch.device) -> str | None:
 def _rng_state(device: torch.device) -> list[bytes]:
     with unobserved():
         states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-        return [capture.numpy().tobytes() for capture in states]
+        return [state.numpy().tobytes() for state in states]
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
     with unobserved():
         return tensor.detach().transpose(1, 2)
+
+
+def _will_run_again(inputs: list[tuple[str, Tensor]]) -> bool:
+    """A reentrant checkpoint calls the model without grad, inside an autograd function, and again in the backward."""
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function and any(tensor.requires_grad for _, tensor in inputs)
 
 
 def _adapters(tree: Tree) -> tuple[str, ...] | None:
@@ -93,6 +100,9 @@ class Call:
             "autocast": autocast_dtype(self._device),
             "compiled": compiled,
         }
+        if label := CURRENT_LABEL.get():
+            self._fields["side" if label in ("rollout", "train") else "label"] = label
+        self._checkpointed = _will_run_again(inputs)
         self._keep = capture.settings.values == "all"
         self._counts: dict[Node, int] = {}
         self._taps: dict[str, int] = {}
@@ -116,6 +126,7 @@ class Call:
         if self.reading and not compiled:
             self.reading.enter(tree.root)
         self._rng = _rng_state(self._device)
+        self._fields["drew_before"] = capture.generators not in (None, self._rng)
 
     # These two run for every module, so they catch their own faults, which spares them the frame of `guarded`.
 
@@ -195,7 +206,8 @@ class Call:
         for node, adapter in self.tree.adapted.items():
             if node not in self._counts:
                 node.lora = adapter.state()
-        self._fields["used_rng"] = _rng_state(self._device) != self._rng
+        self.capture.generators = _rng_state(self._device)
+        self._fields["used_rng"] = self.capture.generators != self._rng
 
     @guarded
     def write(self, result: Any) -> None:
@@ -221,6 +233,6 @@ class Call:
             modules_key,
             kind="call",
             weights=self._weights_id,
-            grad=any(tensor.requires_grad for tensor in outputs),
+            grad=self._checkpointed or any(tensor.requires_grad for tensor in outputs),
             **self._fields,
         )

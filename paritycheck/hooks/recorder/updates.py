@@ -11,9 +11,14 @@ from paritycheck.hooks.capture.current import current, guarded
 from paritycheck.hooks.model.instances import find_held
 
 
+def _is_idle(optimizer: Any) -> bool:
+    """A step at a rate of zero changes no weight. `get_optimizer_state_dict` takes one, and so does a warm-up."""
+    return all((rate := group.get("lr")) is not None and float(rate) == 0 for group in optimizer.param_groups)
+
+
 @guarded
 def _record_update(optimizer: Any) -> None:
-    if (capture := current()) and capture.instances and capture.has_room():
+    if (capture := current()) and capture.instances and not _is_idle(optimizer) and capture.has_room():
         capture.optimizer_steps += 1
         capture.write(kind="update", side=capture.settings.side, holds=find_held(capture, optimizer) or ())
 

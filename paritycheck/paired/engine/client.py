@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from paritycheck.dump.reader import process_folders
+from paritycheck.dump.contents import contents_of
 from paritycheck.errors import InputError
 from paritycheck.hooks.boot.launch import environment
 from paritycheck.hooks.boot.settings import Settings
@@ -69,7 +69,7 @@ def _rollout_key(recipe: Recipe, adapters: Mapping[str, str]) -> bytes:
 
 
 def count_records(out: Path) -> int:
-    return sum(1 for folder in process_folders(out) for _ in folder.glob("[0-9]*.safetensors"))
+    return sum(1 for folder in contents_of(out).process_folders for _ in folder.glob("[0-9]*.safetensors"))
 
 
 def require_records(out: Path, before: int, source: Child) -> None:
