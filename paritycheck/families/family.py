@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,20 @@ class Replay:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Implementation:
+    """One engine's version of a family's DiT. On that engine, each field takes the place of the family's own."""
+
+    policy: Mapping[str, str] = field(default_factory=dict)
+    autocast: bool = False
+    renames: tuple[tuple[str, str], ...] = ()
+    incomparable: tuple[str, ...] = ()
+    input_scales: Mapping[str, float] = field(default_factory=dict)
+    match_rounding: Callable[[Any], None] | None = None
+    differences: Mapping[str, str] = field(default_factory=dict)
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
     # Unqualified names of the DiT's classes, in diffusers and in the engine.
@@ -75,9 +89,20 @@ class Family:
     incomparable: tuple[str, ...] = ()
     # For an argument of the DiT, the engine's value divided by the trainer's.
     input_scales: Mapping[str, float] = field(default_factory=dict)
-    # Change diffusers' DiT in place, so that in half precision it rounds where the engine's does.
+    # Change diffusers' DiT in place, so that it rounds where the engine's does.
     match_rounding: Callable[[Any], None] | None = None
+    # For an fnmatch pattern of module paths, a sentence on what the engine computes differently there.
+    differences: Mapping[str, str] = field(default_factory=dict)
     # Defaults of the family's recipes, shaped like a recipe file.
     recipe: Mapping[str, Any] = field(default_factory=dict)
     # None for a family that is only compared, and has no built-in run.
     replay: Replay | None = None
+    # The engines that the fields above do not describe, by name. None for one that the family knows nothing of.
+    engines: Mapping[str, Implementation | None] = field(default_factory=dict)
+
+    def on(self, engine: str) -> Family | None:
+        """The family as it is on this engine."""
+        if engine not in self.engines:
+            return self
+        own = self.engines[engine]
+        return None if own is None else replace(self, **vars(own), engines={})

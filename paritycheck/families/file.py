@@ -4,17 +4,18 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from paritycheck.errors import InputError
-from paritycheck.families.family import Family
+from paritycheck.families.family import Family, Implementation
 from paritycheck.textfiles import read_toml, unknown_key
 
 PolicyKey = Literal["latents", "cond", "timestep"]
 PolicyValue = Literal["none", "default", "fp32", "bf16", "fp16"]
+Described = TypeVar("Described", Family, Implementation)
 
 
 class _File(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,10 +47,15 @@ def read_family(path: str, known: Mapping[str, Family]) -> Family:
     base = known[given.base] if given.base else Family(name=given.name, classes=())
     if not (given.classes or base.classes):
         raise InputError(f"{path} names no DiT. List its class names under `classes`, or name a `base` family.")
+    # What the file says holds on every engine, over what its base says of each.
+    engines = {name: own and _extended(own, given) for name, own in base.engines.items()}
+    classes = given.classes or base.classes
+    return dataclasses.replace(_extended(base, given), name=given.name, classes=classes, engines=engines)
+
+
+def _extended(base: Described, given: _File) -> Described:
     return dataclasses.replace(
         base,
-        name=given.name,
-        classes=given.classes or base.classes,
         policy={**base.policy, **{str(key): value for key, value in given.policy.items()}},
         autocast=base.autocast if given.autocast is None else given.autocast,
         renames=base.renames + given.renames,

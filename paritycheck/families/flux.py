@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paritycheck.dump.engines import VLLM_OMNI
 from paritycheck.families.family import Family, Inputs, Replay, Row
 from paritycheck.families.parts import (
     clip_config,
@@ -87,6 +88,7 @@ FLUX = Family(
     input_scales={"timestep": 1000.0, "guidance": 1000.0},
     match_rounding=_match_rounding,
     recipe={"rollout": {"negative_prompt": "blurry", "guidance_scale": 3.5}},
+    engines={VLLM_OMNI: None},
     replay=Replay(
         pipelines=("FluxPipeline",), model_ids=("FLUX.1-dev",), text_encoders=2, build=_build, inputs=_inputs
     ),

@@ -7,6 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paritycheck.dump.engines import VLLM_OMNI
 from paritycheck.families.family import Family, Inputs, Replay, Row, plain_cfg
 from paritycheck.families.parts import LETTERS, WORD_START, random_dit, save_pipeline
 from paritycheck.families.rounding import replace_forward
@@ -174,6 +175,7 @@ LTX2 = Family(
         "rollout": {"frames": 9, "guidance_scale": 4.0, "negative_prompt": "blurry"},
         "train": {"cfg": "joint"},
     },
+    engines={VLLM_OMNI: None},
     replay=Replay(
         pipelines=("LTX2Pipeline",),
         model_ids=("LTX-2",),

@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paritycheck.families.family import Family, Inputs, Replay, Row, plain_cfg
+from paritycheck.dump.engines import VLLM_OMNI
+from paritycheck.families.family import Family, Implementation, Inputs, Replay, Row, plain_cfg
 from paritycheck.families.parts import random_dit, save_pipeline
-from paritycheck.families.rounding import replace_forward
+from paritycheck.families.rounding import accumulate_lora, attend_text_first, replace_forward
 from paritycheck.families.rows import batch, cond_of, plain_inputs
 
 if TYPE_CHECKING:
@@ -114,6 +115,61 @@ def _rms_norm(norm: Any, hidden_states: Tensor) -> Tensor:
     return (wide * (wide.pow(2).mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight).to(hidden_states.dtype)
 
 
+def _match_omni(dit: Any) -> None:
+    _match_rounding(dit)
+    accumulate_lora(dit)
+    for block in dit.transformer_blocks:
+        replace_forward(block.attn, _attention)
+
+
+def _attention(
+    attn: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    image_rotary_emb: tuple[Tensor, Tensor],
+    encoder_hidden_states_mask: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    from torch.nn.functional import pad
+
+    def stream(tokens: Tensor, projections: tuple[Any, ...], norms: tuple[Any, Any], turns: Tensor) -> list[Tensor]:
+        query, key, value = (projection(tokens).unflatten(2, (attn.heads, -1)) for projection in projections)
+        return [_rotate(norms[0](query), turns), _rotate(norms[1](key), turns), value]
+
+    image = stream(hidden_states, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k), image_rotary_emb[0])
+    projections = attn.add_q_proj, attn.add_k_proj, attn.add_v_proj
+    text = stream(encoder_hidden_states, projections, (attn.norm_added_q, attn.norm_added_k), image_rotary_emb[1])
+    # Releases of diffusers pass either the text's mask or the joint one.
+    if encoder_hidden_states_mask is not None:
+        attention_mask = pad(encoder_hidden_states_mask.bool(), (0, hidden_states.shape[1]), value=True)[:, None, None]
+    return attend_text_first(attn, text, image, attention_mask)
+
+
+def _rotate(heads: Tensor, turns: Tensor) -> Tensor:
+    from torch import stack
+
+    cos, sin = (part.to(heads.dtype)[:, None] for part in (turns.real, turns.imag))
+    real, imaginary = heads.unflatten(-1, (-1, 2)).unbind(-1)
+    return stack([real * cos - imaginary * sin, imaginary * cos + real * sin], -1).flatten(-2)
+
+
+_RECIPE = {
+    # Not to_out.0 or to_add_out: there sglang adds the bias after the adapter's update, and PEFT before it.
+    # vLLM-Omni has no layer called to_out.0.
+    "lora": {"targets": ["to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"]},
+    "rollout": {"negative_prompt": " ", "guidance_scale": 4.0},
+}
+_ON_OMNI = Implementation(
+    policy={"latents": "default"},
+    match_rounding=_match_omni,
+    differences={
+        "*.attn.norm_*": "vLLM-Omni's RMSNorm rounds once, and diffusers' also before its weight.",
+        "txt_norm": "vLLM-Omni's RMSNorm rounds once, and diffusers' also before its weight.",
+        "*.attn": "vLLM-Omni rotates q and k in the forward dtype, and diffusers in fp32.",
+    },
+    recipe=_RECIPE,
+)
+
 QWEN_IMAGE = Family(
     name="qwen-image",
     classes=("QwenImageTransformer2DModel",),
@@ -123,11 +179,8 @@ QWEN_IMAGE = Family(
     incomparable=("*.img_norm1", "*.txt_norm1"),
     input_scales={"timestep": 1000.0},
     match_rounding=_match_rounding,
-    recipe={
-        # Not to_out.0 or to_add_out: there the engine adds the bias after the adapter's update, and PEFT before it.
-        "lora": {"targets": ["to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj"]},
-        "rollout": {"negative_prompt": " ", "guidance_scale": 4.0},
-    },
+    recipe=_RECIPE,
+    engines={VLLM_OMNI: _ON_OMNI},
     replay=Replay(
         pipelines=("QwenImagePipeline",),
         model_ids=("Qwen-Image",),

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paritycheck.families.family import Family, Replay
+from paritycheck.dump.engines import VLLM_OMNI
+from paritycheck.families.family import Family, Implementation, Replay
 from paritycheck.families.parts import (
     clip_config,
     clip_tokenizer,
@@ -15,6 +16,7 @@ from paritycheck.families.parts import (
     t5_settings,
     t5_tokenizer,
 )
+from paritycheck.families.rounding import accumulate_lora, attend_text_first, replace_forward
 from paritycheck.families.rows import plain_inputs
 
 
@@ -50,11 +52,42 @@ def _build(folder: Path, overrides: Mapping[str, Any]) -> None:
     save_pipeline(folder, "StableDiffusion3Pipeline", parts)
 
 
+def _match_omni(dit: Any) -> None:
+    accumulate_lora(dit)
+    for block in dit.transformer_blocks:
+        replace_forward(block.attn, _attention)
+
+
+def _attention(attn: Any, hidden_states: Any, encoder_hidden_states: Any) -> tuple[Any, Any]:
+    def stream(tokens: Any, projections: tuple[Any, ...], norms: tuple[Any, ...]) -> list[Any]:
+        heads = [projection(tokens).unflatten(2, (attn.heads, -1)) for projection in projections]
+        # As in diffusers, a norm takes the heads before the tokens.
+        return [norm(x.transpose(1, 2)).transpose(1, 2) if norm else x for norm, x in zip(norms, heads, strict=True)]
+
+    image = stream(hidden_states, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k, None))
+    projections = attn.add_q_proj, attn.add_k_proj, attn.add_v_proj
+    text = stream(encoder_hidden_states, projections, (attn.norm_added_q, attn.norm_added_k, None))
+    return attend_text_first(attn, text, image)
+
+
+_RECIPE = {"rollout": {"height": 128, "width": 128}}
+_ON_OMNI = Implementation(
+    # Its pipeline rounds the timestep to the DiT's dtype.
+    policy={"latents": "default", "timestep": "default"},
+    match_rounding=_match_omni,
+    differences={
+        "transformer_blocks.*.attn": "vLLM-Omni attends over [text, image] and diffusers over [image, text], "
+        "so the sums over tokens run in another order."
+    },
+    recipe=_RECIPE,
+)
+
 SD3 = Family(
     name="sd3",
     classes=("SD3Transformer2DModel",),
     policy={"latents": "default", "cond": "none", "timestep": "fp32"},
-    recipe={"rollout": {"height": 128, "width": 128}},
+    recipe=_RECIPE,
+    engines={VLLM_OMNI: _ON_OMNI},
     replay=Replay(
         pipelines=("StableDiffusion3Pipeline",),
         model_ids=("stable-diffusion-3.5-medium",),

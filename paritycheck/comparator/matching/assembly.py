@@ -12,6 +12,7 @@ from paritycheck.comparator.matching.unknown_family import discover_renames
 from paritycheck.comparator.pairing.rows import DumpRow, Pair
 from paritycheck.comparator.sharding.joining import Joined, join
 from paritycheck.comparator.sharding.ranks import Sharded, borrow, flat_table
+from paritycheck.dump.engines import engine_of
 from paritycheck.dump.reader import Event, Stored
 from paritycheck.dump.schema import Slot
 from paritycheck.dump.sites import (
@@ -50,7 +51,7 @@ def unshard(pair: Pair) -> Pair:
     if not (isinstance(left.event, Sharded) or isinstance(right.event, Sharded)):
         return pair
     renames = family_renames(left.event.layout, right.event.layout)
-    if renames == (str, str):
+    if not (engine_of(left.event.layout) or engine_of(right.event.layout)):
         found = discover_renames([pair])
         renames = str, lambda path: found.get(path, path)
     if isinstance(left.event, Sharded):

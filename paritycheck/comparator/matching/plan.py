@@ -9,8 +9,10 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from paritycheck.comparator.matching.implementations import differ, families_on
 from paritycheck.comparator.matching.unknown_family import discover_renames, untrusted_sites
 from paritycheck.comparator.pairing.rows import Pair
+from paritycheck.dump.engines import engine_of
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.schema import Layout, Slot
 from paritycheck.dump.sites import (
@@ -19,7 +21,6 @@ from paritycheck.dump.sites import (
     is_input,
     is_timestep,
 )
-from paritycheck.families.registry import family_of
 from paritycheck.numerics.dtypes import cast, same_bits
 
 JUDGED_ROLES = ("input", "output")
@@ -98,19 +99,21 @@ def _equal_in_units(ours: Stored, theirs: Stored, scales: tuple[float, ...]) -> 
 
 
 def is_engine(layout: Layout) -> bool:
-    return layout.model.startswith("sglang.")
+    return engine_of(layout) is not None
 
 
 def family_renames(left: Layout, right: Layout) -> tuple[Rename, Rename]:
-    family = family_of(left.model) or family_of(right.model)
-    rules = family.renames if family is not None and is_engine(left) != is_engine(right) else ()
+    families = families_on(left, right) if differ(left, right) else None
+    return (_renaming(families[0].renames), _renaming(families[1].renames)) if families else (str, str)
 
+
+def _renaming(rules: Sequence[tuple[str, str]]) -> Rename:
     def rename(path: str) -> str:
         for pattern, replacement in rules:
             path = re.sub(pattern, replacement, path)
         return path
 
-    return (rename if is_engine(left) else str), (rename if is_engine(right) else str)
+    return rename if rules else str
 
 
 def site_name(slot: Slot, rename: Rename) -> str:
@@ -120,32 +123,34 @@ def site_name(slot: Slot, rename: Rename) -> str:
 def make_plan(pairs: Sequence[Pair]) -> Plan:
     """The plan for pairs that share their two layouts."""
     left, right = pairs[0].left.event.layout, pairs[0].right.event.layout
-    family = family_of(left.model) or family_of(right.model)
-    two_implementations = is_engine(left) != is_engine(right)
+    families, two_implementations = families_on(left, right), differ(left, right)
     renames = family_renames(left, right)
     sample = pairs[:: -(-len(pairs) // _SAMPLED_PAIRS)]
-    if two_implementations and family is None:
+    if two_implementations and families is None:
         found = discover_renames(sample)
         renames = str, lambda path: found.get(path, path)
     ours, theirs = _slots_by_site(left, renames[0]), _slots_by_site(right, renames[1])
     shared = [site for site in ours if site in theirs]
     options = {site: _slot_pairs(left, ours[site], right, theirs[site], two_implementations) for site in shared}
     left_out: set[str] = set()
-    if two_implementations and family is None:
+    if two_implementations and families is None:
         left_out = untrusted_sites(sample, {site: slots[0] for site, slots in options.items()})
-    elif two_implementations and family is not None:
+    elif two_implementations and families is not None:
         # A site of one side alone can be named too, such as a mask that the engine's DiT takes and ignores.
         names = {site: (site, site) for site in theirs}
         names |= {site: (site, renames[0](left.slots[slots[0]].module)) for site, slots in ours.items()}
-        left_out = {s for s in names if any(fnmatchcase(n, p) or n == p for n in names[s] for p in family.incomparable)}
+        patterns = families[0].incomparable + families[1].incomparable
+        left_out = {s for s in names if any(fnmatchcase(n, p) or n == p for n in names[s] for p in patterns)}
     sites = [site for site in shared if site not in left_out]
     chosen = [(left.slots[options[site][0][0]], right.slots[options[site][0][1]]) for site in sites]
     scales: dict[int, tuple[float, ...]] = {}
     for index, site in enumerate(sites if two_implementations else ()):
-        if family is None and is_input(site) and is_timestep(site):
+        if families is None and is_input(site) and is_timestep(site):
             scales[index] = (1.0, *_TIMESTEP_UNITS)
-        elif family is not None and is_input(site) and (scale := family.input_scales.get(input_name(site))):
-            scales[index] = (scale if is_engine(right) else 1 / scale,)
+        elif families is not None and is_input(site):
+            units = [family.input_scales.get(input_name(site), 1.0) for family in families]
+            if units[0] != units[1]:
+                scales[index] = (units[1] / units[0],)
     return Plan(
         sites=sites,
         slots=np.array([options[site][0] for site in sites], dtype=np.intp).reshape(-1, 2),
