@@ -1,5 +1,6 @@
 """What the recorder asks of a rollout engine. Nothing outside this folder names one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -35,7 +36,8 @@ class LoraLayer(Protocol):
     def adapters(self) -> list[str]:
         """The adapters that the layer's output includes."""
 
-    def state(self) -> Lora: ...
+    def state(self) -> Lora | tuple[Lora, ...]:
+        """One for each part of a fused projection, where they differ."""
 
     def factors(self) -> dict[str, Tensor]:
         """lora_A and lora_B as this process multiplies them. A further adapter's carry its name."""
@@ -66,7 +68,7 @@ class Engine(Protocol):
 
     def parallel(self) -> Parallel: ...
 
-    def names(self, model: Any, modules: Any) -> Names | None:
+    def names(self, model: Any, modules: Mapping[str, Any]) -> Names | None:
         """What diffusers calls the model's modules. They are given by path, parents first, below any wrapper."""
 
     def returns_bias(self, cls: type) -> bool:

@@ -1,0 +1,1 @@
+"""vLLM-Omni, the engine of verl-omni."""
