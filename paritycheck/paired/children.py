@@ -79,7 +79,7 @@ def child(name: str, module: str, variables: Callable[[Path], Mapping[str, str]]
     logs.mkdir(parents=True, exist_ok=True)
     log = logs / f"{name}.log"
     # An allow-list meant for the user's own servers would switch off this run's plugins.
-    inherited = {key: value for key, value in os.environ.items() if key != "SGLANG_PLUGINS"}
+    inherited = {key: value for key, value in os.environ.items() if key not in ("SGLANG_PLUGINS", "VLLM_PLUGINS")}
     with (
         tempfile.TemporaryDirectory(prefix=f"paritycheck-{name}-", ignore_cleanup_errors=True) as mailbox,
         log.open("ab") as output,

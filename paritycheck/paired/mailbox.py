@@ -6,12 +6,15 @@ torchrun passes no descriptors on to its ranks, and a socket would be one more p
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 import msgspec
 
 from paritycheck.errors import InputError
 from paritycheck.paired.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 
@@ -39,6 +42,20 @@ class Job(msgspec.Struct, frozen=True):
     index: int
     adapters: dict[str, str]
     out: str
+
+
+class Trajectory(TypedDict):
+    """What an engine returns of one sample."""
+
+    # These three have a batch of one, then the step. The latents have one entry more than there are steps.
+    latents: "Tensor"
+    guided_outputs: "Tensor"
+    log_probs: "Tensor"
+    timesteps: "Tensor"
+    sigmas: "Tensor"
+    # The DiT's other arguments in each CFG branch. Without CFG, the negative one is empty.
+    positive: dict[str, Any]
+    negative: dict[str, Any]
 
 
 def post(path: Path, message: Any) -> None:

@@ -14,6 +14,12 @@ from paritycheck.paired.recipe.schema import Recipe
 
 INDEX_FILE = "model_index.json"
 _DITS = ("transformer", "transformer_2")
+# For a pipeline's name in diffusers, vLLM-Omni's class.
+OMNI_PIPELINES = {
+    "StableDiffusion3Pipeline": "vllm_omni.diffusion.models.sd3.pipeline_sd3:StableDiffusion3Pipeline",
+    "QwenImagePipeline": "vllm_omni.diffusion.models.qwen_image.pipeline_qwen_image:QwenImagePipeline",
+    "WanPipeline": "vllm_omni.diffusion.models.wan2_2.pipeline_wan2_2:Wan22Pipeline",
+}
 
 
 def replay_of(recipe: Recipe) -> Replay:

@@ -11,14 +11,19 @@ from paritycheck.dump import schema
 from paritycheck.hooks.boot.launch import environment
 from paritycheck.hooks.boot.settings import Settings
 from paritycheck.paired.children import Child, child, common_environment
-from paritycheck.paired.engine.client import LOGS, RunningEngine, count_records, require_records, start_engine
+from paritycheck.paired.engine.client import (
+    LOGS,
+    STEP_FUNCTION,
+    RunningEngine,
+    count_records,
+    require_records,
+    start_engine,
+)
 from paritycheck.paired.mailbox import READY, START, TrainerStart, post, receive
 from paritycheck.paired.recipe.load import recipe_text
 from paritycheck.paired.recipe.schema import Recipe
 
 Say = Callable[[str], None]
-
-_STEP_FUNCTION = "paritycheck.paired.trainer.step:sde_step_with_logprob"
 
 
 def run_recipe(recipe: Recipe, capture: Settings, say: Say) -> None:
@@ -34,7 +39,7 @@ def run_trainer(engine: RunningEngine, recipe: Recipe, capture: Settings, say: S
     out = Path(capture.out)
     variables = {
         **common_environment(recipe, recipe.train.threads),
-        **environment(replace(capture, side="train", taps=(*capture.taps, _STEP_FUNCTION))),
+        **environment(replace(capture, side="train", taps=(*capture.taps, STEP_FUNCTION))),
     }
     with (
         _unfinished(out),

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from paritycheck.paired.rewards import jpeg_size
+from paritycheck.paired.step import sde_step_with_logprob
 from paritycheck.paired.trainer import grpo
-from paritycheck.paired.trainer.step import sde_step_with_logprob
 
 
 def test_advantages_are_taken_within_each_group():

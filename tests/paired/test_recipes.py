@@ -149,3 +149,26 @@ def test_the_process_that_runs_a_recipe_imports_no_torch():
 )
 def test_an_fp16_engine_without_autocast_gets_fp16_encoders(name, precisions):
     assert load_recipe(name).engine.text_encoder_precisions == precisions
+
+
+def test_another_engine_brings_its_own_defaults(tmp_path):
+    recipe = load_recipe("sd3-fp32", ["engine.name=vllm-omni"])
+    assert (recipe.policy.timestep, recipe.autocast, recipe.engine.text_encoder_precisions) == ("default", False, ())
+    assert load_recipe("wan-bf16", ["engine.name=vllm-omni"]).train.gather == {}
+    (tmp_path / "r.toml").write_text(recipe_text(recipe))
+    assert load_recipe(tmp_path / "r.toml") == recipe
+    assert load_recipe("sd3-fp32").engine.name == "sglang"
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("engine.name=vllm", "Choose one of sglang, vllm-omni"),
+        ("family=flux", "flux has no built-in run on vllm-omni"),
+        ("engine.tp_size=2", "engine.tp_size is a setting of the run on sglang"),
+        ("lora.sync=merge", "Use lora.sync=dynamic"),
+    ],
+)
+def test_what_the_other_engine_cannot_run_is_refused(setting, words):
+    with pytest.raises(InputError, match=words):
+        load_recipe(None, ["engine.name=vllm-omni", setting])

@@ -10,16 +10,27 @@ from pathlib import Path
 import msgspec
 
 from paritycheck.dump.contents import contents_of
+from paritycheck.dump.engines import SGLANG, VLLM_OMNI
 from paritycheck.errors import InputError
 from paritycheck.hooks.boot.launch import environment
 from paritycheck.hooks.boot.settings import Settings
 from paritycheck.paired.children import Child, child, common_environment
+from paritycheck.paired.engine.omni_sampler import OFFLINE
 from paritycheck.paired.engine.sglang_plugin import ENGINE_VARIABLE
 from paritycheck.paired.mailbox import START, EngineStart, Job, post, receive
 from paritycheck.paired.model import model_folder
 from paritycheck.paired.recipe.schema import Recipe
 
 LOGS = "logs"
+STEP_FUNCTION = "paritycheck.paired.step:sde_step_with_logprob"
+# Each engine's package, and how to get it.
+_PACKAGES = {
+    SGLANG: ("sglang", "Install paritycheck[paired], or run `make setup`."),
+    VLLM_OMNI: (
+        "vllm_omni",
+        "Install vllm-omni and peft, or run `make setup-omni` and use .venv-omni/bin/paritycheck.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -76,23 +87,26 @@ def require_records(out: Path, before: int, source: Child) -> None:
     if count_records(out) == before:
         raise InputError(
             f"The {source.name} ran, but nothing was captured from it. Install paritycheck into the environment that "
-            f"holds sglang, and check any --model filter. Its log is {source.log}."
+            f"holds the engine, and check any --model filter. Its log is {source.log}."
         )
 
 
 @contextmanager
 def start_engine(recipe: Recipe, capture: Settings) -> Iterator[RunningEngine]:
     """Start the engine without waiting for it, so that a trainer can start meanwhile."""
-    if missing := [name for name in ("torch", "diffusers", "peft", "sglang") if find_spec(name) is None]:
-        raise InputError(
-            f"The paired run needs {', '.join(missing)}. Install paritycheck[paired], or run `make setup`."
-        )
+    package, advice = _PACKAGES[recipe.engine.name]
+    if missing := [name for name in ("torch", "diffusers", "peft", package) if find_spec(name) is None]:
+        raise InputError(f"The paired run needs {', '.join(missing)}. {advice}")
     source = str(model_folder(recipe.model)) if recipe.model else None
     out = Path(capture.out)
 
     def variables(mailbox: Path) -> dict[str, str]:
+        common = common_environment(recipe, recipe.engine.threads)
+        if recipe.engine.name == VLLM_OMNI:
+            # It has no step of its own for RL, so its pipeline calls ours.
+            return common | OFFLINE | environment(replace(capture, side="rollout", taps=(*capture.taps, STEP_FUNCTION)))
         return {
-            **common_environment(recipe, recipe.engine.threads),
+            **common,
             **environment(replace(capture, side="rollout")),
             "SGLANG_DIFFUSION_LORA_MERGE_FP32": str(int(recipe.lora.merge_dtype == "fp32")),
             ENGINE_VARIABLE: str(mailbox),

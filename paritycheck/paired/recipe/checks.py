@@ -6,16 +6,20 @@ import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
+from paritycheck.dump.engines import SGLANG
 from paritycheck.errors import InputError
 from paritycheck.families.registry import family_named
-from paritycheck.paired.model import family_of_model, replay_of
-from paritycheck.paired.recipe.schema import Recipe
+from paritycheck.paired.model import OMNI_PIPELINES, family_of_model, replay_of
+from paritycheck.paired.recipe.schema import EngineSettings, Recipe
 from paritycheck.paired.rewards import REWARDS
 
 
 def check(recipe: Recipe) -> None:
     _check_model(recipe)
-    _check_text_encoders(recipe)
+    if recipe.engine.name == SGLANG:
+        _check_text_encoders(recipe)
+    else:
+        _check_omni(recipe)
     _check_steps(recipe)
     _check_batches(recipe)
     if recipe.rollout.reward not in REWARDS:
@@ -46,6 +50,20 @@ def _check_text_encoders(recipe: Recipe) -> None:
             f"engine.text_encoder_precisions has {len(given)} entries, and {recipe.family} has {count} text "
             f"encoders. Give one for each, as in {fix}."
         )
+
+
+def _check_omni(recipe: Recipe) -> None:
+    family, engine = family_named(recipe.family), recipe.engine
+    if family.on(engine.name) is None or not OMNI_PIPELINES.keys() & set(replay_of(recipe).pipelines):
+        raise InputError(
+            f"the family {family.name} has no built-in run on {engine.name}. Use engine.name={SGLANG}, or capture "
+            "your own run with `paritycheck dump -- COMMAND`."
+        )
+    for key in ("text_encoder_precisions", "tp_size", "ulysses_degree", "cfg_parallel", "model_id"):
+        if getattr(engine, key) != getattr(EngineSettings(), key):
+            raise InputError(f"engine.{key} is a setting of the run on {SGLANG}, not on {engine.name}. Remove it.")
+    if recipe.lora.sync != "dynamic":
+        raise InputError(f"{engine.name} does not merge an adapter that a request names. Use lora.sync=dynamic.")
 
 
 def _check_steps(recipe: Recipe) -> None:

@@ -10,6 +10,7 @@ import msgspec
 import tomli_w
 from msgspec import inspect
 
+from paritycheck.dump.engines import SGLANG
 from paritycheck.errors import InputError
 from paritycheck.families.registry import families, family_named
 from paritycheck.paired.model import family_of_model
@@ -55,13 +56,15 @@ def load_recipe(name_or_path: str | Path | None = None, overrides: Sequence[str]
             f"{source}: the family {family.name} has no built-in run. Give it a `base` or a Replay, "
             "or capture your own run with `paritycheck dump -- COMMAND`."
         )
-    defaults = {"autocast": family.autocast, "policy": family.policy, **family.recipe}
+    engine = str(given.get("engine.name") or family.recipe.get("engine", {}).get("name", SGLANG))
+    # `check` refuses an engine that the family does not know.
+    own = family.on(engine) or family
+    defaults = {"autocast": own.autocast, "policy": own.policy, **own.recipe}
     settings = _updated(_flatten(defaults, f"The family {family.name}"), given)
-    # Without autocast, the engine's DiT cannot take cond of another dtype, and its encoders are bf16 by default.
+    # Without autocast, sglang's DiT cannot take cond of another dtype, and its encoders are bf16 by default.
     dtype = settings.get("dtype", Recipe().dtype)
-    if (dtype == "fp32" or (dtype == "fp16" and not family.autocast)) and not settings.get(
-        "engine.text_encoder_precisions"
-    ):
+    follows = engine == SGLANG and (dtype == "fp32" or (dtype == "fp16" and not family.autocast))
+    if follows and not settings.get("engine.text_encoder_precisions"):
         settings["engine.text_encoder_precisions"] = [dtype] * family.replay.text_encoders
     return _build(settings, source)
 

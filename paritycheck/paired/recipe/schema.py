@@ -52,6 +52,7 @@ class Rollout(Struct, frozen=True, kw_only=True):
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
+    name: Literal["sglang", "vllm-omni"] = "sglang"
     # Empty leaves them to sglang.
     text_encoder_precisions: tuple[Dtype, ...] = ()
     tp_size: Few = 1

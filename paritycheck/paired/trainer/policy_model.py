@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from paritycheck.dump.engines import SGLANG
 from paritycheck.families import Row, family_named
 from paritycheck.hooks.capture.current import note
 from paritycheck.paired.model import read_index, replay_of
@@ -32,15 +33,17 @@ def load_dit(recipe: Recipe, folder: Path, name: str, mesh: DeviceMesh) -> Dit:
     train, lora = recipe.train, recipe.lora
     # No torch_dtype, which would round the buffers too.
     dit = getattr(diffusers, read_index(folder)[name][1]).from_pretrained(folder / name)
-    match_rounding = family_named(recipe.family).match_rounding
-    if match_rounding and train.match_rounding and recipe.dtype != "fp32":
-        match_rounding(dit)
-        note("The trainer's DiT was changed to round as the engine's does; train.match_rounding=false undoes that.")
     if train.gradient_checkpointing:
         dit.enable_gradient_checkpointing()
     init = "gaussian" if lora.init == "gaussian" else True
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, init_lora_weights=init, target_modules=list(lora.targets))
     model = get_peft_model(dit, config).train()
+    family = family_named(recipe.family).on(recipe.engine.name)
+    # In fp32 sglang's DiTs have diffusers' bits as they are.
+    needed = recipe.dtype != "fp32" or recipe.engine.name != SGLANG
+    if family and family.match_rounding and train.match_rounding and needed:
+        family.match_rounding(dit)
+        note("The trainer's DiT was changed to round as the engine's does; train.match_rounding=false undoes that.")
     if train.plugin:
         pkgutil.resolve_name(train.plugin)(model)
     dtypes = gather_dtypes(model, recipe.dtype, train.gather)
@@ -74,6 +77,7 @@ def guided_output(recipe: Recipe, dit: Dit, positive: Sequence[Row], negative: S
 
 def _forward(recipe: Recipe, dit: Dit, rows: Sequence[Row]) -> Tensor:
     inputs = replay_of(recipe).inputs(rows)
+    # Whatever the engine, rows hold the scheduler's timestep, which is in the unit that sglang's DiTs take.
     scales = family_named(recipe.family).input_scales
 
     def scaled(arguments: Any) -> dict[str, Any]:

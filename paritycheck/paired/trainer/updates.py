@@ -13,11 +13,11 @@ from torch import Tensor
 from paritycheck.errors import InputError
 from paritycheck.families import Row
 from paritycheck.paired.recipe.schema import Recipe
+from paritycheck.paired.step import sde_step_with_logprob
 from paritycheck.paired.trainer import grpo
 from paritycheck.paired.trainer.policy_model import Dit, guided_output
-from paritycheck.paired.trainer.step import sde_step_with_logprob
 
-# sglang's RolloutTrajectoryData as a dict, with the sample's reward.
+# A Trajectory, with the sample's reward.
 Sample = Mapping[str, Any]
 # The log-prob is a mean over the latent, so its gradients would underflow in fp16. A power of two rounds nothing.
 _FP16_LOSS_SCALE = 1024.0
@@ -73,21 +73,22 @@ def _update(trainer: Trainer, samples: Sequence[Sample]) -> dict[str, float]:
 
 def _score(trainer: Trainer, samples: Sequence[Sample], step: int) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
     recipe = trainer.recipe
-    paths = [sample["dit_trajectory"] for sample in samples]
-    late = trainer.boundary is not None and paths[0]["timesteps"][step] < trainer.boundary
+    late = trainer.boundary is not None and samples[0]["timesteps"][step] < trainer.boundary
     dit = trainer.dits["transformer_2" if late else "transformer"]
-    output = guided_output(recipe, dit, _rows(recipe, samples, step, "pos"), _rows(recipe, samples, step, "neg"))
+    output = guided_output(
+        recipe, dit, _rows(recipe, samples, step, "positive"), _rows(recipe, samples, step, "negative")
+    )
     _, new, _, _ = sde_step_with_logprob(
         model_output=output,
-        sample=torch.cat([path["latents"][:, step] for path in paths]),
-        prev_sample=torch.cat([path["latents"][:, step + 1] for path in paths]),
-        sigmas=paths[0]["sigmas"],
+        sample=torch.cat([sample["latents"][:, step] for sample in samples]),
+        prev_sample=torch.cat([sample["latents"][:, step + 1] for sample in samples]),
+        sigmas=samples[0]["sigmas"],
         steps=torch.full((len(samples),), step, device=output.device),
         noise_level=recipe.rollout.noise_level,
         sde_type=recipe.rollout.sde_type,
     )
-    old = torch.cat([sample["rollout_log_probs"][:, step] for sample in samples])
-    engine_output = torch.cat([sample["rollout_debug_tensors"]["rollout_model_outputs"][:, step] for sample in samples])
+    old = torch.cat([sample["log_probs"][:, step] for sample in samples])
+    engine_output = torch.cat([sample["guided_outputs"][:, step] for sample in samples])
     advantage = new.new_tensor([sample["advantage"] for sample in samples])
     loss = grpo.clipped_loss(new, old, advantage, recipe.train.clip_range)
     return loss, new, old, grpo.row_metrics(new.detach(), old, output.detach(), engine_output, recipe.train.clip_range)
@@ -96,13 +97,13 @@ def _score(trainer: Trainer, samples: Sequence[Sample], step: int) -> tuple[Tens
 def _rows(recipe: Recipe, samples: Sequence[Sample], step: int, branch: str) -> list[Row]:
     return [
         Row(
-            latent=sample["dit_trajectory"]["latents"][:, step],
-            timestep=sample["dit_trajectory"]["timesteps"][step : step + 1],
+            latent=sample["latents"][:, step],
+            timestep=sample["timesteps"][step : step + 1],
             step=step,
-            cond={"guidance": sample["denoising_env"]["guidance"], **cond},
+            cond=sample[branch],
             height=recipe.rollout.height,
             width=recipe.rollout.width,
         )
         for sample in samples
-        if (cond := sample["denoising_env"][f"{branch}_cond_kwargs"])
+        if sample[branch]
     ]
