@@ -13,14 +13,15 @@ from paritycheck.errors import InputError
 if TYPE_CHECKING:
     from paritycheck.hooks.boot.settings import Settings
 
-DEFAULT_BUDGET = "8GiB"
-
 Out = Annotated[Path | None, path_option("--out", metavar="DIR", text="A new folder. [default: one under dumps/]")]
 Side = Annotated[
     Literal["train", "rollout"] | None, typer.Option("--side", help="The side of every call. [default: inferred]")
 ]
 Values = Annotated[
-    Literal["boundary", "all"], typer.Option("--values", help="Whose values to keep. Digests are kept for every site.")
+    Literal["boundary", "sample", "all"],
+    typer.Option(
+        "--values", help="Whose values to keep: inputs and outputs, also every site of a few rows, or everything."
+    ),
 ]
 Taps = Annotated[
     list[str] | None, repeated("--tap", metavar="MODULE:FUNCTION", text="Record a trainer's step function.")
@@ -33,7 +34,11 @@ Ops = Annotated[list[str] | None, repeated("--ops", metavar="SITE", text="Record
 Rows = Annotated[
     float, typer.Option("--rows", metavar="SHARE", help="Keep this share of rows, the same on both sides.")
 ]
-Budget = Annotated[str, typer.Option("--budget", metavar="SIZE", help="The most to write on one host.")]
+Budget = Annotated[
+    str | None,
+    typer.Option("--budget", metavar="SIZE", help="The most to write on one host. [default: 8GiB; 64GiB for a sample]"),
+]
+NoLoss = Annotated[bool, typer.Option("--no-loss", help="Do not look into backward passes and optimizer steps.")]
 
 
 def parse_size(text: str) -> int:
@@ -44,14 +49,14 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
 
 
-def checked_capture(budget: str, **options: Any) -> "Settings":
+def checked_capture(budget: str | None, **options: Any) -> "Settings":
     """A capture with no folder yet, so that a mistake in the options leaves none behind."""
-    from paritycheck.hooks.boot.settings import Settings
+    from paritycheck.hooks.boot.settings import Settings, default_budget
 
     given: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in options.items() if value is not None
     }
-    return Settings(out="", budget=parse_size(budget), **given)
+    return Settings(out="", budget=default_budget(options["values"]) if budget is None else parse_size(budget), **given)
 
 
 def with_folder(capture: "Settings", out: Path | None) -> "Settings":

@@ -1,11 +1,8 @@
 """`paritycheck dump`: capture a recipe's paired run, or any command."""
 
 import json
-import os
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -47,7 +44,8 @@ def dump(
     sites: capture_options.Sites = None,
     ops: capture_options.Ops = None,
     rows: capture_options.Rows = 1.0,
-    budget: capture_options.Budget = capture_options.DEFAULT_BUDGET,
+    budget: capture_options.Budget = None,
+    no_loss: capture_options.NoLoss = False,
 ) -> None:
     """Capture a recipe's paired run, or the DiT in every Python process that COMMAND starts.
 
@@ -56,7 +54,7 @@ def dump(
     Exits 0 when it captured, 2 when it captured nothing, and with COMMAND's own code when that fails.
     """
     capture = checked_capture(
-        budget, side=side, values=values, taps=taps, models=models, sites=sites, ops=ops, rows=rows
+        budget, side=side, values=values, taps=taps, models=models, sites=sites, ops=ops, rows=rows, loss=not no_loss
     )
     command = context.meta.get(_COMMAND)
     if command is None:
@@ -95,52 +93,34 @@ def _save_command(capture: "Settings", command: list[str]) -> None:
     flags = {"--side": [capture.side] if capture.side else [], "--tap": capture.taps, "--model": capture.models}
     flags |= {"--ops": capture.ops, "--rows": [str(capture.rows)] if capture.rows < 1 else []}
     words = [word for flag, given in flags.items() for value in given for word in (flag, value)]
+    words += [] if capture.loss else ["--no-loss"]
     text = json.dumps([*words, "--", *command], ensure_ascii=False)
     Path(capture.out, COMMAND_FILE).write_text(text, encoding="utf-8", errors="replace")
 
 
 def _run_command(command: list[str], capture: "Settings") -> int:
-    """Run it as a shell would: on our terminal, with our open files, and hearing the signals that we get."""
+    from paritycheck.commands.child import run_command
     from paritycheck.dump.ending import write_ending
     from paritycheck.hooks.boot.launch import environment
 
     write_ending(Path(capture.out), None)
-    child = subprocess.Popen(command, env=os.environ | environment(capture), close_fds=False)
-
-    def pass_on(number: int, frame: object) -> None:
-        if number != signal.SIGINT or not _in_foreground():
-            child.send_signal(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-    handlers = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        code = child.wait()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    code = 128 - code if code < 0 else code
+    code = run_command(command, environment(capture))
     write_ending(Path(capture.out), code)
     return code
-
-
-def _in_foreground() -> bool:
-    """If so, the terminal has sent Ctrl-C to the command as well."""
-    try:
-        with open("/dev/tty", "rb") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 def _conclude(capture: "Settings", code: int) -> None:
     from paritycheck.commands.captured import nothing_captured, summary, warnings
     from paritycheck.dump.reader import open_dump
+    from paritycheck.dump.sample import prune_sample
 
     try:
         with progress() as report:
             found = open_dump(Path(capture.out), report)
         if not any(event.record.kind == "call" for folder in found.folders for event in folder.events):
             raise InputError(nothing_captured(found, capture))
+        if capture.values == "sample":
+            prune_sample(found)
     except InputError as error:
         if not code:
             raise

@@ -24,13 +24,14 @@ def env(
     sites: capture_options.Sites = None,
     ops: capture_options.Ops = None,
     rows: capture_options.Rows = 1.0,
-    budget: capture_options.Budget = capture_options.DEFAULT_BUDGET,
+    budget: capture_options.Budget = None,
+    no_loss: capture_options.NoLoss = False,
 ) -> None:
     """Make a dump's folder, and print the environment that captures into it, for a cluster that is already running."""
     from paritycheck.hooks.boot.launch import environment
 
     capture = checked_capture(
-        budget, side=side, values=values, taps=taps, models=models, sites=sites, ops=ops, rows=rows
+        budget, side=side, values=values, taps=taps, models=models, sites=sites, ops=ops, rows=rows, loss=not no_loss
     )
     capture = with_folder(capture, out)
     variables = environment(capture)

@@ -20,10 +20,14 @@ class Budget:
         self.spend(0)
 
     def spend(self, size: int) -> None:
+        """A size below zero is that of deleted files."""
         units, self._owed = divmod(self._owed + size, _UNIT)
         ledger = os.open(self._ledger, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
-            os.write(ledger, bytes(units))
+            if units < 0:
+                os.ftruncate(ledger, max(0, os.fstat(ledger).st_size + units))
+            else:
+                os.write(ledger, bytes(units))
             self._used = os.fstat(ledger).st_size * _UNIT + self._owed
         finally:
             os.close(ledger)

@@ -91,6 +91,11 @@ class Stored:
     def equals(self, other: "Stored") -> bool:
         return self.digest == other.digest and self.dtype == other.dtype and self.shape == other.shape
 
+    @property
+    def kept(self) -> bool:
+        """Whether its values are in the dump. They are not read."""
+        return self.folder.has_value(self.digest)
+
     def load(self) -> np.ndarray | None:
         data = self.folder.value(self.digest, self.file)
         if data is None or self.dtype not in DTYPES:
@@ -168,6 +173,16 @@ class Folder:
             path = self.path / schema.weights_file(weights_id)
             self._weights[weights_id] = _decode(path, open_file(path).metadata.get("weights", ""), tuple[Weight, ...])
         return self._weights[weights_id]
+
+    def unread(self, weights_id: str | None) -> tuple[tuple[str, str], ...]:
+        """The module and name of each weight that the forward had, and that capture could not read."""
+        if weights_id is None:
+            return ()
+        path = self.path / schema.weights_file(weights_id)
+        return _decode(path, self._open(path).metadata.get("unread", "[]"), tuple[tuple[str, str], ...])
+
+    def has_value(self, wanted: int) -> bool:
+        return wanted in self.assembled or f"{wanted:016x}" in self._places
 
     def stored(self, weight: Weight) -> Stored:
         return Stored(weight.dtype, weight.shape, int(weight.digest, 16), self)
@@ -253,10 +268,10 @@ def _count(folder: Path) -> int | None:
 def _read_process(path: Path) -> Process:
     text = _read_small(path)
     version = _decode(path, text, dict).get("format")
-    if isinstance(version, int) and version > schema.FORMAT_VERSION:
+    if isinstance(version, int) and version > schema.NEWEST_FORMAT:
         raise InputError(f"{path}: dump format {version} is newer than this release reads. Upgrade paritycheck.")
     process = _decode(path, text, Process)
-    if version != schema.FORMAT_VERSION or process.digest != DIGEST:
+    if version not in (schema.FORMAT_VERSION, schema.NEWEST_FORMAT) or process.digest != DIGEST:
         raise damaged(path, f"unknown format {version!r} or digest {process.digest!r}")
     return process
 

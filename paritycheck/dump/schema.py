@@ -4,7 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+# A process writes the lowest format that describes it, so that older releases open all that they can read rightly.
 FORMAT_VERSION = 1
+# Sampled values, and windows.
+NEWEST_FORMAT = 2
 
 PROCESS_FILE = "process.json"
 CLASSES_FILE = "classes.txt"
@@ -20,6 +23,7 @@ STATUS_STEM = "status"
 
 
 Side = Literal["train", "rollout"]
+Values = Literal["boundary", "sample", "all"]
 Scalar = bool | int | float | str | None
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=32)]
@@ -42,7 +46,7 @@ class Process(Struct, frozen=True, kw_only=True):
     job: str = ""
     libraries: dict[str, str] = {}
     device: str = ""
-    values: Literal["boundary", "all"] = "boundary"
+    values: Values = "boundary"
     # Rows whose key is at or above this fraction were left out.
     row_fraction: float = 1.0
     site_filter: tuple[str, ...] = ()
@@ -118,6 +122,8 @@ class Layout(Struct, frozen=True, kw_only=True, omit_defaults=True):
     flags: dict[str, Scalar] = {}
     # Which part of a sharded engine ran the call: (index, size) under tp, sp and cfg, where the size is above 1.
     parallel: dict[str, tuple[Count, Count]] = {}
+    # The DiT's constructor config as JSON text, where more values than the boundary's are kept.
+    config: str = ""
 
 
 class Weight(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -188,6 +194,10 @@ def layout_file(layout_id: str) -> str:
 
 def values_file(number: int) -> str:
     return f"values-{number:08d}.safetensors"
+
+
+def sample_file(key: int, number: int) -> str:
+    return f"sample-{key:016x}-{number:08d}.safetensors"
 
 
 def weights_file(weights_id: str) -> str:

@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -40,6 +41,16 @@ def _safetensors(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> Pie
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     return [len(text).to_bytes(8, "little") + text, *(as_bytes(array).data for array in arrays.values())]
+
+
+@dataclass(eq=False)
+class Shelf:
+    """The values of one sampled latent's rows, in files that no other row needs, so that they can be deleted."""
+
+    key: int
+    files: list[Path] = field(default_factory=list)
+    stored: set[int] = field(default_factory=set)
+    size: int = 0
 
 
 class Writer:
@@ -83,12 +94,17 @@ class Writer:
             self._written.add(layout_id)
         return layout_id
 
-    def weights(self, weights: tuple[Weight, ...], values: Values) -> str:
-        text = msgspec.json.encode(weights)
-        weights_id = _content_id(text)
+    def weights(self, weights: tuple[Weight, ...], values: Values, unread: Sequence[tuple[str, str]] = ()) -> str:
+        """`unread` has the module and name of each weight that the forward had, and that could not be read."""
+        metadata = {"weights": msgspec.json.encode(weights).decode()}
+        if unread:
+            metadata["unread"] = msgspec.json.encode(unread).decode()
+        weights_id = _content_id("".join(metadata.values()).encode())
         if weights_id not in self._written:
-            self._write(schema.weights_file(weights_id), self._with_new({}, values, {"weights": text.decode()}))
+            self._write(schema.weights_file(weights_id), self._with_new({}, values, metadata))
             self._written.add(weights_id)
+        elif values:
+            self.write_ahead(values)
         return weights_id
 
     def record(
@@ -102,12 +118,26 @@ class Writer:
         self.seq += 1
         os.truncate(self._count, self.seq)
 
-    def write_ahead(self, values: Values) -> None:
+    def write_ahead(self, values: Values, shelf: Shelf | None = None) -> None:
         """Write values before their record, on a thread, so that the disk works while the model does."""
         self._catch_up(leaving=_MOST_AHEAD - 1)
-        pieces = self._with_new({}, values, {})
-        self._ahead.append(self._thread.submit(_put, self.path / schema.values_file(next(self._numbers)), pieces))
+        number = next(self._numbers)
+        if shelf is None:
+            path, pieces = self.path / schema.values_file(number), self._with_new({}, values, {})
+        else:
+            path = self.path / schema.sample_file(shelf.key, number)
+            pieces = _safetensors({f"{key:016x}": data for key, data in values.items()}, {})
+            shelf.files.append(path)
+            shelf.stored.update(values)
+            shelf.size += sum(map(len, pieces))
+        self._ahead.append(self._thread.submit(_put, path, pieces))
         self.bytes_written += sum(map(len, pieces))
+
+    def clear(self, shelf: Shelf) -> None:
+        self._catch_up()
+        for path in shelf.files:
+            path.unlink(missing_ok=True)
+        self.bytes_written -= shelf.size
 
     def _catch_up(self, leaving: int = 0) -> None:
         """Wait for the thread, and raise what it met."""

@@ -1,6 +1,5 @@
 """Settings from inside a program."""
 
-import gc
 import os
 import socket
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ import psutil
 
 from paritycheck.errors import InputError
 from paritycheck.hooks.boot.launch import leave_marker, prepare
-from paritycheck.hooks.boot.settings import DEFAULT_BUDGET, Settings
+from paritycheck.hooks.boot.settings import Settings, default_budget
 
 if TYPE_CHECKING:
     import torch
@@ -39,12 +38,13 @@ def attach(
     out: str | os.PathLike[str] | None = None,
     *,
     side: Literal["train", "rollout"] | None = None,
-    values: Literal["boundary", "all"] = "boundary",
+    values: Literal["boundary", "sample", "all"] = "boundary",
     taps: Sequence[str] = (),
     sites: Sequence[str] = (),
     rows: float = 1.0,
-    budget: int = DEFAULT_BUDGET,
+    budget: int | None = None,
     ops: Sequence[str] = (),
+    loss: bool = True,
 ) -> Path:
     """Record every later call of `model`, bare or under PEFT, DDP or torch.compile. Returns the dump's folder.
 
@@ -57,14 +57,16 @@ def attach(
     from paritycheck.hooks.capture.process import place_in_job
     from paritycheck.hooks.frameworks.taps import install as install_taps
     from paritycheck.hooks.install import start
-    from paritycheck.hooks.model.instances import find_held
+    from paritycheck.hooks.model.instances import find_optimizers
+    from paritycheck.hooks.recorder.bound import reach_bound_forward
     from paritycheck.hooks.recorder.compiled import cover, unwrap
     from paritycheck.hooks.recorder.discovery import watch
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"attach needs a torch.nn.Module, not a {type(model).__name__}. Give it the DiT itself.")
     lists = [(given,) if isinstance(given, str) else tuple(given) for given in (taps, sites, ops)]
-    asked = Settings("", side, values, taps=lists[0], sites=lists[1], rows=rows, budget=budget, ops=lists[2])
+    budget = default_budget(values) if budget is None else budget
+    asked = Settings("", side, values, taps=lists[0], sites=lists[1], rows=rows, budget=budget, ops=lists[2], loss=loss)
     capture = active()
     if capture is None:
         # The side is this model's own: another may be attached as the other side.
@@ -76,9 +78,8 @@ def attach(
     instance = watch(capture, unwrap(model))
     instance.side = side or instance.side
     cover(model)
-    for candidate in gc.get_objects():
-        if issubclass(type(candidate), torch.optim.Optimizer):
-            find_held(capture, candidate)
+    reach_bound_forward(unwrap(model))
+    find_optimizers(capture)
     return Path(capture.settings.out)
 
 

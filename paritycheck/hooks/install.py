@@ -6,7 +6,7 @@ from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import activate
 from paritycheck.hooks.engines.registry import engines_for
 from paritycheck.hooks.frameworks import taps
-from paritycheck.hooks.recorder import compiled, discovery, ranks, updates
+from paritycheck.hooks.recorder import compiled, discovery, forward, ranks, updates
 
 
 def start(settings: Settings, discover: bool, imports: ImportWatcher | None = None) -> Capture:
@@ -17,6 +17,7 @@ def start(settings: Settings, discover: bool, imports: ImportWatcher | None = No
     updates.install(capture)
     ranks.install(capture)
     compiled.install(capture)
+    forward.hide_from_copies(capture)
     capture.engines = engines_for(capture)
     for engine in capture.engines:
         engine.install()

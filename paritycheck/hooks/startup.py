@@ -31,6 +31,9 @@ class _Startup:
 
             start(decode(self._settings), discover=True, imports=self._imports)
         except Exception as error:
+            from paritycheck.hooks.boot.interrupts import raise_if_from_handler
+
+            raise_if_from_handler(error)
             abandon(f"{type(error).__name__}: {error}", self._settings)
 
 

@@ -34,5 +34,7 @@ def leave_marker(folder: Path) -> None:
 
 def environment(settings: Settings) -> dict[str, str]:
     """The variables to add to a child's environment."""
-    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", str(SITE))]
+    # An empty entry is the working folder, but an empty variable is no entry at all.
+    given = os.environ.get("PYTHONPATH", "")
+    others = [entry for entry in given.split(os.pathsep) if given and entry != str(SITE)]
     return {VARIABLE: encode(settings), "PYTHONPATH": os.pathsep.join([str(SITE), *others])}

@@ -7,6 +7,8 @@ from typing import Literal
 from paritycheck.errors import InputError
 
 DEFAULT_BUDGET = 8 << 30
+# At real size, the weights and a single sampled row would fill the usual one.
+SAMPLE_BUDGET = 64 << 30
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,7 @@ class Settings:
     # The dump's folder, as an absolute path.
     out: str
     side: Literal["train", "rollout"] | None = None
-    values: Literal["boundary", "all"] = "boundary"
+    values: Literal["boundary", "sample", "all"] = "boundary"
     # Step functions, as MODULE:FUNCTION.
     taps: tuple[str, ...] = ()
     # The classes to capture, in place of the DiTs that would be discovered.
@@ -27,12 +29,14 @@ class Settings:
     budget: int = DEFAULT_BUDGET
     # Globs of the module paths whose operators are recorded.
     ops: tuple[str, ...] = ()
+    # Whether backward passes and optimizer steps are looked into.
+    loss: bool = True
 
     def __post_init__(self) -> None:
         if self.side not in (None, "train", "rollout"):
             raise InputError(f"side {self.side!r} is unknown. Give train or rollout.")
-        if self.values not in ("boundary", "all"):
-            raise InputError(f"values {self.values!r} is unknown. Give boundary or all.")
+        if self.values not in ("boundary", "sample", "all"):
+            raise InputError(f"values {self.values!r} is unknown. Give boundary, sample or all.")
         if not 0 < self.rows <= 1:
             raise InputError(f"rows {self.rows} is not a share. Give a number above 0 and at most 1, such as 0.25.")
         if self.budget <= 0:
@@ -41,6 +45,10 @@ class Settings:
             module, _, function = tap.partition(":")
             if not all(name.isidentifier() for name in (*module.split("."), *function.split("."))):
                 raise InputError(f"tap {tap!r} names no function. Give MODULE:FUNCTION, such as sde:sde_step.")
+
+
+def default_budget(values: str) -> int:
+    return SAMPLE_BUDGET if values == "sample" else DEFAULT_BUDGET
 
 
 def encode(settings: Settings) -> str:

@@ -18,9 +18,11 @@ from paritycheck.dump import schema
 from paritycheck.dump.budget import Budget
 from paritycheck.dump.writer import Writer
 from paritycheck.hooks.boot.imports import ImportWatcher
+from paritycheck.hooks.boot.interrupts import raise_if_from_handler
 from paritycheck.hooks.boot.settings import Settings, encode
 from paritycheck.hooks.boot.variable import abandon, warn
 from paritycheck.hooks.capture.process import describe, device_name, libraries, place_in_job
+from paritycheck.hooks.capture.sample import Sample
 
 if TYPE_CHECKING:
     from paritycheck.hooks.engines.protocol import Engine
@@ -71,7 +73,9 @@ class Capture:
             self.process = describe(self.settings)
             self.writer = Writer(root, self.process)
             self.budget = Budget(root, self.process.host, self.settings.budget)
+            self.sample = Sample(self.writer, self.settings.budget // 4)
         except OSError as error:
+            raise_if_from_handler(error)
             self.stopped = True
             abandon(str(error), encode(self.settings))
 
@@ -94,7 +98,7 @@ class Capture:
             rank=rank,
             world_size=world_size,
             job=job,
-            libraries=self.process.libraries | libraries(),
+            libraries=self.process.libraries | libraries(device),
             device=device_name(device),
             row_fraction=row_fraction,
         )
@@ -124,6 +128,10 @@ class Capture:
             )
             self.budget.spend(self.writer.bytes_written - self._charged)
             self._charged = self.writer.bytes_written
+
+    @property
+    def recording(self) -> bool:
+        return not self.stopped
 
     def has_room(self) -> bool:
         """Ask before an event is recorded: a capture is capped only when something is really left out."""

@@ -1,6 +1,5 @@
 """Which capture this process has, and the rule that a fault in it never reaches the user's run."""
 
-import contextlib
 import functools
 import os
 import traceback
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from paritycheck.dump import schema
+from paritycheck.hooks.boot.interrupts import raise_if_from_handler
 from paritycheck.hooks.capture.capture import Capture
 
 P = ParamSpec("P")
@@ -47,6 +47,8 @@ os.register_at_fork(after_in_child=_leave_parents_folder)
 
 def fail(reason: str | Exception) -> None:
     """Stop capturing, and mark the dump incomplete."""
+    if isinstance(reason, Exception):
+        raise_if_from_handler(reason)
     if isinstance(reason, OSError):
         reason = f"the dump could not be written: {reason}"
     elif isinstance(reason, Exception):
@@ -73,5 +75,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
 def note(text: str) -> None:
     """Leave a line in the dump for reports to show. A line is kept once; without a capture nothing happens."""
     if capture := current():
-        with contextlib.suppress(OSError):
+        try:
             capture.add_line(schema.NOTES_FILE, text)
+        except OSError as error:
+            raise_if_from_handler(error)

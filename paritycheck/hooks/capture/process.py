@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from paritycheck.dump.fingerprints import DIGEST
-from paritycheck.dump.schema import Process, Scalar
+from paritycheck.dump.schema import FORMAT_VERSION, NEWEST_FORMAT, Process, Scalar
 from paritycheck.hooks.boot.settings import Settings
 
 _LIBRARIES = ("diffusers", "peft", "sglang", "transformers", "triton", "vllm", "vllm_omni")
@@ -23,6 +23,7 @@ def describe(settings: Settings) -> Process:
     """What is known when torch has just been imported."""
     rank, world_size, job = place_in_job()
     return Process(
+        format=NEWEST_FORMAT if settings.values == "sample" else FORMAT_VERSION,
         digest=DIGEST,
         host=socket.gethostname(),
         pid=os.getpid(),
@@ -40,8 +41,11 @@ def describe(settings: Settings) -> Process:
     )
 
 
-def libraries() -> dict[str, str]:
+def libraries(device: torch.device) -> dict[str, str]:
     versions = {}
+    # A build for CUDA has these versions on a CPU too, where they decide no bit.
+    if device.type == "cuda":
+        versions = {"cuda": str(torch.version.cuda or torch.version.hip), "cudnn": str(torch.backends.cudnn.version())}
     for name in _LIBRARIES:
         if name in sys.modules:
             version = vars(sys.modules[name]).get("__version__")

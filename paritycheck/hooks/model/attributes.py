@@ -8,10 +8,15 @@ from typing import Any
 from paritycheck.dump.schema import Scalar
 from paritycheck.hooks.tensors.nested import ancestry, scalar
 
+# These are no settings: private attributes, and the counters that DeepSpeed keeps on modules.
+_NOT_SETTINGS = ("_", "ds_", "applied_pre_backward")
+
 
 def settings_of(module: Any) -> dict[str, Scalar]:
     own = vars(module)
-    found = {name: scalar(value) for name, value in own.items() if not name.startswith("_") and name != "training"}
+    found = {
+        name: scalar(value) for name, value in own.items() if not name.startswith(_NOT_SETTINGS) and name != "training"
+    }
     dropout = own.get("p") if "_DropoutNd" in ancestry(type(module)) else own.get("dropout", own.get("dropout_p"))
     if isinstance(dropout, float) and dropout > 0:
         found["training"] = module.training
@@ -39,7 +44,7 @@ class Attributes:
             (place, name)
             for place, table in enumerate(self._tables)
             for name in table
-            if not name.startswith("_") or name == "_compiled_call_impl"
+            if not name.startswith(_NOT_SETTINGS) or name == "_compiled_call_impl"
         ]
         self._places, self._names = [place for place, _ in watched], [name for _, name in watched]
         self._homes = [self._tables[place] for place in self._places]

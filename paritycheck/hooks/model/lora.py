@@ -8,6 +8,7 @@ from torch import Tensor
 
 from paritycheck.dump.schema import Lora
 from paritycheck.hooks.engines.protocol import Engine, LoraLayer
+from paritycheck.hooks.model.sharding import below_fsdp1, parameters_of
 from paritycheck.hooks.tensors.nested import ancestry
 
 
@@ -43,9 +44,19 @@ class PeftLora:
         )
 
     def factors(self) -> dict[str, Tensor]:
-        found = {}
-        for index, name in enumerate(self._held()):
-            suffix = f".{name}" if index else ""
-            found[f"lora_A{suffix}"] = self.layer.lora_A[name].weight
-            found[f"lora_B{suffix}"] = self.layer.lora_B[name].weight
+        """Every parameter of the active adapters: LoRA's factors, DoRA's magnitude, and those of other tuners."""
+        found, held = {}, self._held()
+        names = held + [name for name in self.adapters() if name not in held]
+        for kind in self.layer.adapter_layer_names:
+            table = self.layer._modules.get(kind)
+            if table is None:
+                continue
+            own = parameters_of(table)
+            for index, name in enumerate(names):
+                site = f"{kind}.{name}" if index else kind
+                if name in own:
+                    found[site] = own[name]
+                elif name in table._modules:
+                    for part, tensor in parameters_of(below_fsdp1(table._modules[name])).items():
+                        found[site if part == "weight" else f"{site}.{part}"] = tensor
         return found

@@ -13,8 +13,11 @@ from paritycheck.dump.sites import argument_site
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.engines.protocol import LoraLayer, Names
 from paritycheck.hooks.model.attributes import Attributes, settings_of
+from paritycheck.hooks.model.config import config_of
 from paritycheck.hooks.model.lora import lora_layer
-from paritycheck.hooks.tensors.nested import ancestry, qualified
+from paritycheck.hooks.model.probe import Probe
+from paritycheck.hooks.model.sharding import below_fsdp1, gathers_alone
+from paritycheck.hooks.tensors.nested import qualified
 from paritycheck.hooks.tensors.signature import Signature, forward_signature
 
 # The attributes under which wrappers hold the module that they stand in for.
@@ -48,7 +51,7 @@ class Node:
     first_argument: str | None = None
     recorded: bool = True
     traces_ops: bool = False
-    # For a unit that FSDP gathers inside a LoRA wrapper: that wrapper.
+    # For a unit that is gathered on its own inside a LoRA wrapper: that wrapper.
     owner: "Node | None" = None
     settings: dict[str, Scalar] = field(default_factory=dict)
     lora: Lora | tuple[Lora, ...] | None = None
@@ -109,14 +112,19 @@ class Tree:
             Node(unit, unit, node.native, node.signature, node.cls, owner=node)
             for node, adapter in self.adapted.items()
             for unit in adapter.layer.modules()
-            if node.entry and unit is not node.module and "FSDPModule" in ancestry(type(unit))
+            if node.entry and unit is not node.module and gathers_alone(unit)
         ]
-        self.tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+        self._members = {*map(id, model.modules())}
+        self.probe = Probe(list(model.modules()))
+        self.config = "" if settings.values == "boundary" else config_of(model)
         self._version = object()
         self._described: dict[object, tuple[Module, ...]] = {}
         self._owners = [(node, node.base) for node in self.nodes[1:]]
         self._owners += [(node, node.module) for node in self.nodes[1:] if node.module is not node.base]
         self._attributes = Attributes([vars(module) for _, module in self._owners])
+
+    def has(self, module: Any) -> bool:
+        return id(module) in self._members
 
     def _remember(self, module: Any) -> None:
         self._children.append(module._modules)
@@ -143,7 +151,7 @@ class Tree:
             for part in base.modules():
                 self._remember(part)
             while lora_layer(node.base, self._engines):
-                node.base = node.base.base_layer
+                node.base = below_fsdp1(node.base.base_layer)
         node.cls = qualified(type(node.base))
         node.returns_bias = any(engine.returns_bias(type(node.base)) for engine in self._engines)
         compiled = _compiled_entry(module)

@@ -1,60 +1,30 @@
 """Read weights and buffers as a forward sees them: gathered, and in the dtype that it computes with."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from paritycheck.dump.fingerprints import digest
 from paritycheck.dump.schema import Weight
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import note
+from paritycheck.hooks.model.sharding import as_seen, parameters_of
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.tensors import device
 from paritycheck.hooks.tensors.kept import Kept
-from paritycheck.hooks.tensors.memory import dense, first_bytes, has_memory, memory, on_host, unobserved
-from paritycheck.hooks.tensors.nested import ancestry, dtype_name, plain
+from paritycheck.hooks.tensors.memory import copy_of, dense, memory, on_host, unobserved
+from paritycheck.hooks.tensors.nested import ancestry, dtype_name
 
 _HALVES = (torch.bfloat16, torch.float16)
-_PROBE = 64
 _MAX_FACTS = 1 << 15
 # A weight's casts, its round trips and whether it is zero.
 Facts = tuple[dict[str, str], dict[str, str], bool]
-
-
-def versions(tree: Tree) -> list[object]:
-    """Changes when a weight is replaced or written. torch does not count a write through `.data`, so on the host,
-    where a look is free, each weight's first bytes are in it too."""
-    found: list[object] = []
-    with torch._C.DisableTorchFunctionSubclass():
-        for table in filter(None, tree.tables):
-            for given in table.values():
-                tensor = given if given is None or type(given) is Parameter else plain(given)
-                if tensor is not None:
-                    found += (id(given), 0 if given.is_inference() else given._version, first_bytes(tensor, _PROBE))
-    return found
-
-
-def _digest(tensor: Tensor) -> str:
-    if device.hashes_on_device(tensor):
-        queue = device.Queue(tensor.device)
-        digests = queue.digests(tensor, 1)
-        queue.collect()
-        return f"{digests()[0]:016x}"
-    host = on_host(tensor)
-    return f"{digest(memory(host)):016x}"
-
-
-def _find_facts(tensor: Tensor) -> Facts:
-    if not tensor.is_floating_point() or tensor.dtype.itemsize == 1:
-        return {}, {}, False
-    casts, round_trips = {"float32": _digest(tensor.float())}, {}
-    for dtype in _HALVES:
-        half = tensor.to(dtype)
-        casts[dtype_name(dtype)], round_trips[dtype_name(dtype)] = _digest(half), _digest(half.float())
-    return casts, round_trips, not bool(tensor.any())
+_NO_FACTS: Facts = ({}, {}, False)
+# A module's weights by path and name. None stands for one that could not be read.
+Found = dict[tuple[str, str], Weight | None]
 
 
 def _parts(node: Node, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -68,15 +38,32 @@ def _parts(node: Node, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]
 
 
 class Reading:
-    """One pass over the weights, made while a call runs."""
+    """One pass over the weights, made while a call runs. On a device it only queues work, and never waits.
 
-    def __init__(self, capture: Capture, tree: Tree) -> None:
-        self._capture = capture
-        self._tree = tree
-        self._found: dict[Node, dict[tuple[str, str], Weight]] = {}
+    A weight's casts and values are wanted only if its digest is new, which on a device is known too late. A `thorough`
+    reading queues them in any case. Given `base`, the weights of an earlier reading, it reads adapters' factors alone.
+    """
+
+    def __init__(
+        self,
+        capture: Capture,
+        tree: Tree,
+        queues: device.Queues,
+        keep: bool,
+        thorough: bool = True,
+        base: dict[Node, Found] | None = None,
+    ) -> None:
+        self._capture, self._tree, self._queues = capture, tree, queues
+        self._keep, self._thorough, self._reads_base = keep, thorough, base is None
+        self.base: dict[Node, Found] = {} if base is None else base
+        self.factors: dict[Node, Found] = {}
+        self.kept = Kept(capture)
+        # It was not thorough, and met a new weight.
+        self.lacking = False
         self._entered: set[Node] = set()
-        self._kept = Kept(capture)
-        self._room = capture.budget.room_for_values // 2
+        self._done: set[tuple[Node, str]] = set()
+        self._pending: list[Callable[[], None]] = []
+        self._room = self._room_to_stage = capture.budget.room_for_values // 2
 
     def enter(self, node: Node) -> None:
         if node.owner is not None:
@@ -88,63 +75,125 @@ class Reading:
     def leave(self, node: Node) -> None:
         """Children that were never called may still have lent their weights to a fused kernel."""
         for child in node.children:
-            if child not in self._found:
+            if child not in self.factors:
                 self._read(child, running=False)
                 self.leave(child)
 
     def finish(self) -> None:
-        if self._tree.root not in self._found:
+        if self._tree.root not in self.factors:
             self._read(self._tree.root, running=False)
         self.leave(self._tree.root)
 
+    def resolve(self) -> None:
+        """Take in the device's results, once its queues are collected."""
+        for fill in self._pending:
+            fill()
+        self._pending.clear()
+
     def _read(self, node: Node, running: bool) -> None:
-        found = self._found.setdefault(node, {})
-        tensors = {**node.base._parameters, **node.base._buffers}
+        factors = self.factors.setdefault(node, {})
         with unobserved():
+            if self._reads_base:
+                buffers = {name: each for name, each in node.base._buffers.items() if each is not None}
+                self._read_into(self.base.setdefault(node, {}), node, parameters_of(node.base) | buffers, running)
             if node.adapter:
-                tensors |= node.adapter.factors()
-            for name, given in tensors.items():
-                # Outside its own forward a DTensor is a shard of the master weight, and hooks gather nothing.
-                if given is None or (not running and "DTensor" in ancestry(type(given))):
-                    continue
-                tensor = plain(given)
-                if tensor is None or not has_memory(tensor):
-                    continue
-                known_as = self._tree.names.weights.get(f"{node.native}.{name}".removeprefix("."), name)
-                for held_at, part in _parts(node, name, tensor.detach()):
-                    path = self._tree.names.owners.get(node.native, held_at)
-                    found[path, known_as] = self._weight(path, known_as, dense(part), name in node.base._buffers)
+                self._read_into(factors, node, node.adapter.factors(), running)
 
-    def _weight(self, module: str, name: str, tensor: Tensor, buffer: bool) -> Weight:
-        raw, facts = _digest(tensor), self._capture.weight_facts
-        if (raw, tensor.dtype) not in facts:
-            if len(facts) >= _MAX_FACTS:
-                facts.clear()
-            facts[raw, tensor.dtype] = _find_facts(tensor)
-        casts, round_trips, zero = facts[raw, tensor.dtype]
-        if self._capture.settings.values == "all" and self._kept.lacks(int(raw, 16)):
-            self._keep(int(raw, 16), tensor)
-        return Weight(
-            module=module,
-            name=name,
-            dtype=dtype_name(tensor.dtype),
-            shape=tuple(tensor.shape),
-            digest=raw,
-            casts=casts,
-            round_trips=round_trips,
-            zero=zero,
-            buffer=buffer,
-        )
+    def _read_into(self, found: Found, node: Node, tensors: dict[str, Tensor], running: bool) -> None:
+        names = self._tree.names
+        for name, given in tensors.items():
+            if (node, name) in self._done:
+                continue
+            known_as = names.weights.get(f"{node.native}.{name}".removeprefix("."), name)
+            if (tensor := as_seen(given, running)) is None:
+                for path in node.paths:
+                    found.setdefault((names.owners.get(node.native, path), known_as), None)
+                continue
+            # A unit within a LoRA wrapper may yet gather this one.
+            if "DTensor" not in ancestry(type(given)):
+                self._done.add((node, name))
+            for path, part in _parts(node, name, tensor.detach()):
+                place = names.owners.get(node.native, path), known_as
+                found.setdefault(place, None)
+                self._weigh(found, place, dense(part), name in node.base._buffers)
 
-    def _keep(self, key: int, tensor: Tensor) -> None:
-        if tensor.nbytes > self._room:
-            note("The byte budget left out some weights' values; their digests are kept. Raise it with --budget.")
-            return
-        self._room -= tensor.nbytes
+    def _weigh(self, found: Found, place: tuple[str, str], tensor: Tensor, buffer: bool) -> None:
+        dtype, shape, size = tensor.dtype, tuple(tensor.shape), tensor.nbytes
+        raw, known = self._digest(tensor), self._capture.weight_facts
+        facts: Callable[[], Facts] | None = None
+        value: Callable[[], np.ndarray] | None = None
+        queued = device.hashes_on_device(tensor)
+        if not queued or self._thorough:
+            facts = self._facts(tensor, raw) if queued or (raw(), dtype) not in known else None
+            if self._keep and not queued:
+                value = functools.partial(copy_of, tensor)
+            elif self._keep and size <= self._room_to_stage:
+                self._room_to_stage -= size
+                value = self._queues.of(tensor).values(tensor, 0, size)
+
+        def fill() -> None:
+            key = raw()
+            if facts is not None:
+                if len(known) >= _MAX_FACTS:
+                    known.clear()
+                known[key, dtype] = facts()
+            if self._keep and self.kept.lacks(int(key, 16)):
+                self._keep_value(int(key, 16), size, value)
+            self.lacking |= (key, dtype) not in known
+            casts, round_trips, zero = known.get((key, dtype), _NO_FACTS)
+            found[place] = Weight(
+                module=place[0],
+                name=place[1],
+                dtype=dtype_name(dtype),
+                shape=shape,
+                digest=key,
+                casts=casts,
+                round_trips=round_trips,
+                zero=zero,
+                buffer=buffer,
+            )
+
+        if queued:
+            self._pending.append(fill)
+        else:
+            fill()
+
+    def _digest(self, tensor: Tensor) -> Callable[[], str]:
+        if device.hashes_on_device(tensor):
+            digests = self._queues.of(tensor).digests(tensor, 1)
+            return lambda: f"{digests()[0]:016x}"
         host = on_host(tensor)
-        self._kept.add(key, np.array(memory(host), np.uint8))
+        text = f"{digest(memory(host)):016x}"
+        return lambda: text
 
-    def write(self) -> str:
-        weights = tuple(weight for node in self._tree.nodes for weight in self._found.get(node, {}).values())
-        with self._capture.lock:
-            return self._capture.writer.weights(weights, self._kept.values)
+    def _facts(self, tensor: Tensor, raw: Callable[[], str]) -> Callable[[], Facts]:
+        if not tensor.is_floating_point() or tensor.dtype.itemsize == 1:
+            return lambda: _NO_FACTS
+        wide = raw if tensor.dtype is torch.float32 else self._digest(tensor.float())
+        casts, round_trips = {"float32": wide}, {}
+        for dtype in _HALVES:
+            name = dtype_name(dtype)
+            if dtype is tensor.dtype:
+                casts[name], round_trips[name] = raw, wide
+            else:
+                half = tensor.to(dtype)
+                casts[name], round_trips[name] = self._digest(half), self._digest(half.float())
+        zero = self._is_zero(tensor)
+        return lambda: ({n: get() for n, get in casts.items()}, {n: get() for n, get in round_trips.items()}, zero())
+
+    def _is_zero(self, tensor: Tensor) -> Callable[[], bool]:
+        if device.hashes_on_device(tensor):
+            flag = self._queues.of(tensor).small(tensor.any())
+            return lambda: not flag()[0]
+        # The first bytes settle it for nearly every weight. 0x80 may be the sign of a zero.
+        zero = not (tensor.is_cpu and memory(tensor)[:64].tobytes().strip(b"\x00\x80")) and not tensor.any()
+        return lambda: zero
+
+    def _keep_value(self, key: int, size: int, value: Callable[[], np.ndarray] | None) -> None:
+        if size > self._room or (value is None and self._thorough):
+            note("The byte budget left out some weights' values; their digests are kept. Raise it with --budget.")
+        elif value is None:
+            self.lacking = True
+        else:
+            self._room -= size
+            self.kept.add(key, value())

@@ -13,7 +13,7 @@ from paritycheck.hooks.capture.current import fail, guarded, note
 from paritycheck.hooks.engines.protocol import row_fraction
 from paritycheck.hooks.model.instances import Instance
 from paritycheck.hooks.model.tree import Node, Tree
-from paritycheck.hooks.model.weights import Reading, versions
+from paritycheck.hooks.model.versions import Weighing, fingerprint
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import dtype_name, named_scalars, named_tensors, plain
 from paritycheck.hooks.tensors.sheet import Sheet
@@ -52,6 +52,15 @@ def _will_run_again(inputs: list[tuple[str, Tensor]]) -> bool:
     """A reentrant checkpoint calls the model without grad, inside an autograd function, and again in the backward."""
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     return in_function and any(tensor.requires_grad for _, tensor in inputs)
+
+
+def _timesteps(inputs: list[tuple[str, Tensor]], batch: int) -> list[float]:
+    tensor = next((plain(tensor) for site, tensor in inputs if sites.is_timestep(site)), None)
+    if tensor is None or not tensor.numel():
+        return [0.0] * batch
+    with unobserved():
+        rows = tensor.detach().reshape(batch if tensor.shape[:1] == (batch,) else 1, -1)
+        return rows.float().nan_to_num().amax(1).expand(batch).tolist()
 
 
 def _adapters(tree: Tree) -> tuple[str, ...] | None:
@@ -109,24 +118,45 @@ class Call:
         # Modules that have returned, and whose forward hooks are still to run.
         self.hooked: dict[Node, Entered] = {}
         self.tracing_ops = False
-        # On a GPU a write through `.data` leaves no trace, so weights are also read again wherever one is likely.
-        self._weights_key = (
-            (capture.writer, tree, capture.optimizer_steps, torch.is_grad_enabled(), compiled, versions(tree)),
-            (
-                self._fields.get("request"),
-                self._fields["adapters"],
-                [getattr(each.layer, "merged", None) for each in tree.adapted.values()],
-            ),
-        )
-        known = instance.weights is not None and instance.weights[1] == self._weights_key
-        self._weights_id = instance.weights[0] if known and instance.weights else None
-        self.reading = Reading(capture, tree) if self.sheet.rows and not known else None
+        sampled = capture.settings.values == "sample" and self._sample(inputs)
+        self._weighing = self.reading = None
+        if self.sheet.rows:
+            self._weighing = Weighing(
+                capture,
+                instance,
+                tree,
+                self.sheet.queues,
+                request=self._fields.get("request"),
+                adapters=self._fields["adapters"],
+                compiled=compiled,
+                keep=self._keep or sampled,
+            )
+            self.reading = self._weighing.reading
         for site, tensor in inputs:
             self.sheet.add(site, "input", "", tensor, keep=True)
         if self.reading and not compiled:
             self.reading.enter(tree.root)
         self._rng = _rng_state(self._device)
         self._fields["drew_before"] = capture.generators not in (None, self._rng)
+
+    def _sample(self, inputs: list[tuple[str, Tensor]]) -> bool:
+        """Choose the rows that keep every value. Warm-ups and reference passes are never judged, so they keep none."""
+        sheet, fields, sample = self.sheet, self._fields, self.capture.sample
+        if not sheet.rows or fields.get("warm_up") or fields["adapters"] == ():
+            return False
+        trains = fields["held"] or torch.is_grad_enabled()
+        version = sample.version(self.instance.number, fingerprint(self.tree), bool(self.tree.adapted), trains)
+        if version is None:
+            return False
+        # A shard of a latent has another key than the whole, so a sequence-sharded process cannot choose.
+        if "sp" in self._parallel:
+            self._keep = True
+            return True
+        timesteps = _timesteps(inputs, sheet.batch)
+        with self.capture.lock:
+            shelves = sample.choose(self.instance.number, version, [(timesteps[r], sheet.keys[r]) for r in sheet.rows])
+        sheet.sample({row: shelf for row, shelf in zip(sheet.rows, shelves, strict=True) if shelf})
+        return any(shelves)
 
     # These two run for every module, so they catch their own faults, which spares them the frame of `guarded`.
 
@@ -216,9 +246,8 @@ class Call:
         outputs = [tensor for _, tensor in named_tensors(sites.OUTPUT, result)]
         for index, tensor in enumerate(outputs):
             self.sheet.add(sites.output_site(index), "output", "", tensor, keep=True)
-        if self.reading:
-            self._weights_id = self.reading.write()
-            self.instance.weights = (self._weights_id, self._weights_key)
+        self.sheet.collect()
+        weights_id = self._weighing.finish() if self._weighing else None
         if self._fields["compiled"]:
             note("The DiT ran under torch.compile: its inputs and output were recorded, and no module inside it.")
         elif any(node.compiled and node.children for node in self._counts):
@@ -231,8 +260,9 @@ class Call:
             self._parallel,
             modules,
             modules_key,
+            self.tree.config,
             kind="call",
-            weights=self._weights_id,
+            weights=weights_id,
             grad=self._checkpointed or any(tensor.requires_grad for tensor in outputs),
             **self._fields,
         )

@@ -17,6 +17,7 @@ _WRAPPERS = {
     "DistributedDataParallel": "module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
+    "DeepSpeedEngine": "module",
     "AveragedModel": "module",
     "PeftModel": "base_model",
     "BaseTuner": "model",

@@ -82,8 +82,9 @@ def _wrap_modules(capture: Capture, instance: Instance, tree: Tree) -> None:
         made = instance.wrappers.get(node)
         if made is None or made[0] is not inner:
             made = instance.wrappers[node] = (inner, _watch(capture, node, tree, getattr(module, entry)))
-        own[entry] = made[1]
+            made[1]._paritycheck_hides = before  # type: ignore[attr-defined]
         instance.undo.append((own, entry, made[1], before))
+        own[entry] = made[1]
         if module._forward_hooks and entry == "forward":
             hook = module._forward_hooks[_HOOK_KEY] = functools.partial(_after_hooks, capture, node)
             instance.undo.append((module._forward_hooks, _HOOK_KEY, hook, _ABSENT))
@@ -112,6 +113,9 @@ def _open(capture: Capture, model: Any, instance: Instance, args: Any, kwargs: A
         return None
     taps.tap_scripts(capture)
     with capture.lock:
+        if not instance.open_calls:
+            # An exception from a signal handler may have left some wrappers in place.
+            _unwrap_modules(instance)
         if instance.tree is None or not (instance.open_calls or instance.tree.refresh()):
             instance.tree, instance.wrappers = Tree(model, capture), {}
         tree = instance.tree
@@ -143,10 +147,10 @@ def record(model: Any, forward: Forward, args: Any, kwargs: Any, compiled: bool 
     instance = None if capture is None or capture.opened.call else capture.instances.get(model)
     if not (capture and instance and (call := _open(capture, model, instance, args, kwargs, compiled))):
         return forward(*args, **kwargs)
-    # Left by a call whose own hooks raised.
-    model._forward_hooks.pop(_HOOK_KEY, None)
-    capture.opened.call = call
     try:
+        capture.opened.call = call
+        # Left by a call whose own hooks raised.
+        model._forward_hooks.pop(_HOOK_KEY, None)
         if call.tree.root.traces_ops and not compiled:
             result = _with_ops(call, "", 1, forward, args, kwargs)
         else:
@@ -181,6 +185,27 @@ def record_tap(name: str, tensor: torch.Tensor) -> None:
         sheet = steps.open_step(capture, batch, tensor if name == "sample" else None, 1.0)
         steps.add_tensors(sheet, {name: tensor})
         steps.write_step(sheet, "tap", {}, {}, kind="tap", grad=tensor.requires_grad)
+
+
+def hide_from_copies(capture: Capture) -> None:
+    """Another thread may copy or save a model while a call is open. It gets the modules as they are without capture."""
+    get_state = torch.nn.Module.__getstate__
+
+    @functools.wraps(get_state)
+    def __getstate__(self: Any) -> dict[str, Any]:
+        state = get_state(self)
+        if any(each.tree and each.tree.has(self) for each in list(capture.instances.values())):
+            hidden = getattr(state.get("forward"), "_paritycheck_hides", None)
+            if hidden is _ABSENT:
+                del state["forward"]
+            elif hidden is not None:
+                state["forward"] = hidden
+            if state["_forward_hooks"]:
+                state["_forward_hooks"] = state["_forward_hooks"].copy()
+                state["_forward_hooks"].pop(_HOOK_KEY, None)
+        return state
+
+    capture.patch(torch.nn.Module, "__getstate__", __getstate__)
 
 
 def _traced() -> bool:

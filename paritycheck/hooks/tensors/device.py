@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump.fingerprints import CHUNK, digest, join_chunks
+from paritycheck.hooks.boot.interrupts import raise_if_from_handler
 from paritycheck.hooks.capture.current import note
 from paritycheck.hooks.tensors.memory import unobserved
 
@@ -34,6 +35,7 @@ def _kernel_works(device: torch.device) -> bool:
             return True
         cause = "the kernel gave another digest"
     except Exception as error:
+        raise_if_from_handler(error)
         cause = repr(error)[:200]
     note(f"Digests were computed on the host, which is slow: Triton did not work on {device} ({cause}).")
     return False
@@ -114,12 +116,13 @@ class Queue:
         return host.numpy
 
     def collect(self) -> None:
+        """The host's one wait. Every value is asked for with a digest, so there is a slab to wait on."""
+        if self._copying and self._stream:
+            self._stream.wait_stream(_side_stream(self._device))
         if self._slabs:
             with unobserved(), torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
                 filled = [slab[:used] for slab, used in zip(self._slabs, self._used, strict=True)]
                 self._words = torch.cat(filled).cpu().numpy().view(np.uint64)
-        if self._copying:
-            _side_stream(self._device).synchronize()
 
 
 class Queues:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from paritycheck.dump.writer import Shelf
 from paritycheck.hooks.capture.capture import Capture
 
 # Under `--values all`, one call of a real DiT keeps gigabytes. They leave memory in files of about this size.
@@ -9,19 +10,25 @@ BATCH_BYTES = 8 << 20
 
 
 class Kept:
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+    """A sampled row's values go to its shelf. Others that are left at the end go into the record's own file."""
+
+    def __init__(self, capture: Capture, shelf: Shelf | None = None) -> None:
+        self._capture, self._writer, self._shelf = capture, capture.writer, shelf
         self._size = 0
-        # Those that are left for the record's own file, by their digests.
+        # By their digests.
         self.values: dict[int, np.ndarray] = {}
 
     def lacks(self, key: int) -> bool:
-        return key not in self.values and key not in self._capture.writer.stored
+        return not (key in self.values or key in self._writer.stored or (self._shelf and key in self._shelf.stored))
 
     def add(self, key: int, data: np.ndarray) -> None:
         self.values[key] = data
         self._size += len(data)
         if self._size >= BATCH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.values:
             with self._capture.lock:
-                self._capture.writer.write_ahead(self.values)
-            self.values, self._size = {}, 0
+                self._writer.write_ahead(self.values, self._shelf)
+        self.values, self._size = {}, 0

@@ -72,11 +72,10 @@ def memory(tensor: Tensor) -> memoryview:
     return storage_from(tensor)[: tensor.nbytes]
 
 
-def first_bytes(tensor: Tensor, most: int) -> bytes:
-    """Empty unless they lie in the host's memory in C order."""
-    if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous()):
-        return b""
-    return storage_from(tensor)[: min(most, tensor.nbytes)].tobytes()
+def copy_of(tensor: Tensor) -> np.ndarray:
+    """The bytes of a dense tensor, wherever it is."""
+    host = on_host(tensor)
+    return np.array(memory(host), np.uint8)
 
 
 # An array's shape, dtype and strides.

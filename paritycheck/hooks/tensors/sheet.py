@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from paritycheck.dump.fingerprints import SKETCH_SIZE, digest, join_chunks, key_fraction, row_keys, sketch_positions
 from paritycheck.dump.schema import Layout, Module, Scalar, Slot
+from paritycheck.dump.writer import Shelf
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import note
 from paritycheck.hooks.tensors import device
@@ -23,6 +24,8 @@ from paritycheck.hooks.tensors.nested import plain
 
 # Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
 TINY = 1024
+# On a device, values are copied before it is known which are duplicates: up to this many times the budget's room.
+_STAGED = 4
 
 
 @functools.lru_cache(maxsize=64)
@@ -30,7 +33,7 @@ def _positions(size: int, place: torch.device) -> Tensor:
     return torch.from_numpy(sketch_positions(size)).to(place)
 
 
-def _sketches(latent: Tensor | None, batch: int) -> Tensor:
+def sketches_of(latent: Tensor | None, batch: int) -> Tensor:
     with unobserved():
         if latent is None or latent.numel() == 0:
             return torch.zeros(batch, SKETCH_SIZE, dtype=torch.float32, device="cpu")
@@ -39,27 +42,34 @@ def _sketches(latent: Tensor | None, batch: int) -> Tensor:
 
 
 class Sheet:
-    def __init__(self, capture: Capture, batch: int, latent: Tensor | None, row_fraction: float) -> None:
+    def __init__(
+        self, capture: Capture, batch: int, latent: Tensor | None, row_fraction: float, sketches: Tensor | None = None
+    ) -> None:
+        """`sketches` spares a second look at a latent whose sketches are on the host already."""
         self.capture = capture
         self.batch = batch
-        self._queues = device.Queues()
-        # What is left to do once the device's results are in.
-        self._pending: list[Callable[[], None]] = []
-        sketches, value_fraction = _sketches(latent, batch), capture.budget.value_fraction
-        keys = [0.0] * batch
+        self.queues = device.Queues()
+        # What is left to do once the device's results are in, for the boundary and then for the rest.
+        self._pending: tuple[list[Callable[[], None]], ...] = ([], [])
+        sketches = sketches_of(latent, batch) if sketches is None else sketches
+        value_fraction = capture.budget.value_fraction
+        self.keys = [0] * batch
         # Choosing rows needs their keys now, which on a GPU means waiting for it.
-        if min(row_fraction, value_fraction) == 1 and device.hashes_on_device(sketches):
-            self._sketch_bytes = self._queues.of(sketches).small(sketches)
+        chooses = min(row_fraction, value_fraction) < 1 or capture.settings.values == "sample"
+        if not chooses and device.hashes_on_device(sketches):
+            self._sketch_bytes = self.queues.of(sketches).small(sketches)
         else:
             array = on_host(sketches).numpy()
             self._sketch_bytes = lambda: array.view(np.uint8)
             if latent is not None:
-                keys = [key_fraction(key) for key in row_keys(array)]
-        self.rows = [row for row, key in enumerate(keys) if key < row_fraction]
-        self._valued = {row for row in self.rows if keys[row] < value_fraction}
+                self.keys = row_keys(array)
+        self.rows = [row for row, key in enumerate(self.keys) if key_fraction(key) < row_fraction]
+        self._valued = {row for row in self.rows if key_fraction(self.keys[row]) < value_fraction}
+        self._sampled: dict[int, Kept] = {}
         self._lone_row = batch == len(self.rows) == 1
         self._thinned = False
         self._room = capture.budget.room_for_values
+        self._room_to_stage = _STAGED * self._room
         # Each slot's fields, or (site, module, source), as plain tuples: a Slot is made only when the layout is new.
         self._slots: list[tuple[Any, ...]] = []
         # A list is of a row's chunks. They are joined at the end, when the code that does it stays in the cache.
@@ -67,6 +77,13 @@ class Sheet:
         self._kept = Kept(capture)
         # By its id: a tensor, its version, its first slot and its form.
         self._seen: dict[int, tuple[weakref.ref[Tensor], int, int, Form]] = {}
+
+    def sample(self, shelves: dict[int, Shelf]) -> None:
+        """These rows keep the values of every slot."""
+        kept = {shelf: Kept(self.capture, shelf) for shelf in shelves.values()}
+        self._sampled = {row: kept[shelf] for row, shelf in shelves.items()}
+        self._valued.update(shelves)
+        self._lone_row &= not shelves
 
     def add(
         self,
@@ -98,7 +115,7 @@ class Sheet:
         if form.hashed_on_device:
             packed = dense(tensor)
             for split in form.splits:
-                self._read_later(packed, split, keep)
+                self._read_later(packed, split, keep, inner=bool(module))
             return
         if storage is None:
             packed = on_host(dense(tensor))
@@ -122,45 +139,68 @@ class Sheet:
         if len(seen[3].splits) > 1:
             self._slots.append((site, module, seen[2] + 1))
 
+    def _homes(self, row: int, split: bool, keep: bool) -> list[Kept]:
+        """Where a row's value at a slot goes. A tensor that all rows share is asked about once."""
+        if keep:
+            return [self._kept]
+        return [kept for sampled, kept in self._sampled.items() if sampled == row or not split]
+
     def _read(self, data: memoryview, split: bool, keep: bool) -> None:
         size = len(data) // self.batch
         for row in self.rows if split else self.rows[:1]:
             part = data[row * size : (row + 1) * size] if split else data
             self._digests.append(key := digest(part))
-            if keep:
-                self._keep(key, part, row in self._valued if split else bool(self._valued))
+            if keep or self._sampled:
+                for home in self._homes(row, split, keep):
+                    if home.lacks(key) and self._admit(len(part), row, split):
+                        home.add(key, np.array(part, np.uint8))
         if not split and self.rows:
             self._digests += self._digests[-1:] * (len(self.rows) - 1)
 
-    def _read_later(self, tensor: Tensor, split: bool, keep: bool) -> None:
-        queue, count = self._queues.of(tensor), self.batch if split else 1
+    def _read_later(self, tensor: Tensor, split: bool, keep: bool, inner: bool) -> None:
+        queue, count = self.queues.of(tensor), self.batch if split else 1
         size, first = tensor.nbytes // count, len(self._digests)
         parts = self.rows if split else [0] * len(self.rows)
         digests = queue.digests(tensor, count)
         values = {
             part: queue.values(tensor, part * size, size)
-            for part in set(parts)
-            if keep and self._admit(size, part in self._valued if split else bool(self._valued))
+            for part in dict.fromkeys(parts)
+            if self._homes(part, split, keep) and self._stage(size, part, split, inner)
         }
         self._digests += [0] * len(parts)
 
         def fill() -> None:
             found = digests()
             self._digests[first : first + len(parts)] = [found[part] for part in parts]
-            self._kept.values.update({found[part]: value() for part, value in values.items()})
+            for part, value in values.items():
+                for home in self._homes(part, split, keep):
+                    if home.lacks(found[part]) and self._admit(size, part, split):
+                        home.add(found[part], value())
 
-        self._pending.append(fill)
+        self._pending[inner].append(fill)
 
-    def _keep(self, key: int, data: memoryview, valued: bool) -> None:
-        if self._kept.lacks(key) and self._admit(len(data), valued):
-            self._kept.add(key, np.array(data, np.uint8))
+    def _fits(self, size: int, row: int, split: bool, room: int) -> bool:
+        fits = size <= TINY or (size <= room and (row in self._valued if split else bool(self._valued)))
+        self._thinned |= not fits
+        return fits
 
-    def _admit(self, size: int, valued: bool) -> bool:
-        if size <= TINY or (valued and size <= self._room):
-            self._room -= size
-            return True
-        self._thinned = True
-        return False
+    def _stage(self, size: int, row: int, split: bool, inner: bool) -> bool:
+        fits = self._fits(size, row, split, min(self._room, self._room_to_stage) if inner else self._room)
+        self._room_to_stage -= size * fits
+        return fits
+
+    def _admit(self, size: int, row: int, split: bool) -> bool:
+        fits = self._fits(size, row, split, self._room)
+        self._room -= size * fits
+        return fits
+
+    def collect(self) -> None:
+        """Wait for the device, once, and take in its results."""
+        if self._pending:
+            self.queues.collect()
+            pending, self._pending = self._pending, ()
+            for fill in (*pending[0], *pending[1]):
+                fill()
 
     def write(
         self,
@@ -170,13 +210,14 @@ class Sheet:
         parallel: dict[str, tuple[int, int]],
         modules: tuple[Module, ...] = (),
         modules_key: object = None,
+        config: str = "",
         **fields: Any,
     ) -> None:
         """Write the record. `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
         capture = self.capture
-        self._queues.collect()
-        while self._pending:
-            self._pending.pop()()
+        self.collect()
+        for kept in self._sampled.values():
+            kept.flush()
         sketches = self._sketch_bytes().view(np.float32).reshape(self.batch, SKETCH_SIZE)[self.rows]
         if self._thinned:
             note("The byte budget left out some values; their digests are kept. Raise it with --budget.")
@@ -186,7 +227,13 @@ class Sheet:
                 slots = self._layout_slots()
                 layout = capture.writer.layout(
                     Layout(
-                        model=model, slots=slots, modules=modules, arguments=arguments, flags=flags, parallel=parallel
+                        model=model,
+                        slots=slots,
+                        modules=modules,
+                        arguments=arguments,
+                        flags=flags,
+                        parallel=parallel,
+                        config=config,
                     )
                 )
                 if len(capture.layouts) >= 64:

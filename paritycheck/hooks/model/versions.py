@@ -1,0 +1,114 @@
+"""Which version of the weights a call runs on. They are read once for each, and again only on a sign of change."""
+
+from dataclasses import dataclass, field
+
+from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.model.instances import Instance
+from paritycheck.hooks.model.probe import queue_elements
+from paritycheck.hooks.model.sharding import local_shard
+from paritycheck.hooks.model.tree import Node, Tree
+from paritycheck.hooks.model.weights import Found, Reading
+from paritycheck.hooks.tensors.device import Queues
+from paritycheck.hooks.tensors.memory import has_memory, unobserved
+
+Adapters = tuple[str, ...] | None
+
+
+@dataclass
+class Version:
+    # All that the host can tell of it before a call, and what the probe found on devices.
+    signs: object
+    on_device: int
+    request: int | None
+    valued: bool
+    base: dict[Node, Found]
+    # The weights' id under each set of active adapters.
+    ids: dict[Adapters, str] = field(default_factory=dict)
+
+
+def fingerprint(tree: Tree) -> object:
+    """Equal where the weights' elements are, as far as the probe sees. On a device this waits."""
+    queues = Queues()
+    _, on_host, on_device = tree.probe.look(queues)
+    # An engine may keep its factors outside its modules' parameters.
+    with unobserved():
+        shards = [local_shard(each) for adapter in tree.adapted.values() for each in adapter.factors().values()]
+    factors = queue_elements([each for each in shards if each is not None and has_memory(each)], queues)
+    queues.collect()
+    return on_host, on_device(), factors()
+
+
+class Weighing:
+    """One call's part. `reading` is None where the weights are taken to be those of the last call."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        instance: Instance,
+        tree: Tree,
+        queues: Queues,
+        *,
+        request: int | None,
+        adapters: Adapters,
+        compiled: bool,
+        keep: bool,
+    ) -> None:
+        self._capture, self._instance, self._tree = capture, instance, tree
+        self._request, self._adapters, self._keep = request, adapters, keep
+        counted, on_host, self._on_device = tree.probe.look(queues)
+        merged = [getattr(adapter.layer, "merged", None) for adapter in tree.adapted.values()]
+        self._signs = (capture.writer, tree, capture.optimizer_steps, compiled, counted, on_host, merged)
+        known = instance.version
+        self._known = known if known and known.signs == self._signs and known.valued >= keep else None
+        self.reading: Reading | None = None
+        if self._known is None:
+            self.reading = Reading(capture, tree, queues, keep)
+        elif self._known.request != request:
+            # An engine is synced between requests, by means that the probe may not see.
+            self._known, self.reading = None, Reading(capture, tree, queues, keep, thorough=False)
+        elif adapters not in self._known.ids:
+            self.reading = Reading(capture, tree, queues, self._known.valued, base=self._known.base)
+
+    def finish(self) -> str:
+        """The weights' id, once the call's queues are collected."""
+        version, reading, on_device = self._known, self.reading, self._on_device()
+        if reading:
+            reading.resolve()
+        if version and version.on_device != on_device:
+            return self._read_late(None)
+        if reading and reading.lacking:
+            return self._read_late(reading)
+        if reading is None:
+            assert version is not None
+            return version.ids[self._adapters]
+        return self._write(reading, version)
+
+    def _read_late(self, earlier: Reading | None) -> str:
+        """A device has shown a change only now. Weights that FSDP has freed again are read by the next call."""
+        queues = Queues()
+        late = Reading(self._capture, self._tree, queues, self._keep)
+        late.finish()
+        queues.collect()
+        late.resolve()
+        whole = all(None not in found.values() for table in (late.base, late.factors) for found in table.values())
+        if earlier and not whole:
+            for ours, theirs in ((late.base, earlier.base), (late.factors, earlier.factors)):
+                for node, found in theirs.items():
+                    ours[node] = {place: ours[node].get(place) or weight for place, weight in found.items()}
+        weights_id = self._write(late, None)
+        if not whole:
+            self._instance.version = None
+        return weights_id
+
+    def _write(self, reading: Reading, version: Version | None) -> str:
+        found: Found = {}
+        for node in self._tree.nodes:
+            found |= reading.base.get(node, {}) | reading.factors.get(node, {})
+        weights = tuple(filter(None, found.values()))
+        unread = tuple(place for place, weight in found.items() if weight is None)
+        with self._capture.lock:
+            weights_id = self._capture.writer.weights(weights, reading.kept.values, unread)
+        version = version or Version(self._signs, self._on_device(), self._request, self._keep, reading.base)
+        version.ids[self._adapters] = weights_id
+        self._instance.version = version
+        return weights_id
