@@ -21,6 +21,9 @@ Cause = Literal[
     "cfg",
     "schedule",
     "latent-rounding",
+    "log-prob",
+    "skipped",
+    "token-order",
     "unknown",
 ]
 DEFAULT_CLIP_RANGE = 1e-4
