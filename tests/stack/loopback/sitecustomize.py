@@ -2,7 +2,7 @@
 
 import os
 
-from paritycheck.hooks.startup import when_imported
+from paritycheck.hooks.boot.imports import ImportWatcher
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
@@ -29,4 +29,4 @@ def _bind_stores(torch):
     store.__init__ = on_loopback
 
 
-when_imported("torch", _bind_stores)
+ImportWatcher().when_imported("torch", _bind_stores)
