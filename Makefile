@@ -36,13 +36,17 @@ test-extended: setup
 .venv/sglang-%: | $(STAMP)
 	$(BIN)/pip install --quiet --no-deps --target $@ sglang==$* blake3 cloudpickle meteorjson scipy
 
+.venv/deepspeed-%: | $(STAMP)
+	$(BIN)/pip install --quiet --no-deps --target $@ wheel hjson msgpack ninja py-cpuinfo
+	PYTHONPATH=$(CURDIR)/$@ DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --no-build-isolation --target $@ deepspeed==$*
+
 # The oldest Python and torch that are supported, which flow_grpo and DiffusionNFT pin.
 .venv/oldest/.installed: pyproject.toml | $(STAMP)
 	$(OLDEST_PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/pip install --quiet -e . torch==2.6.0 diffusers==0.37.0 peft==0.17.1 'transformers<5'
 	touch $@
 
-test-versions: .venv/sglang-0.5.21 .venv/sglang-1.0.1 .venv/oldest/.installed
+test-versions: .venv/sglang-0.5.21 .venv/sglang-1.0.1 .venv/deepspeed-0.16.4 .venv/oldest/.installed
 	$(BIN)/pytest -m versions
 
 bench: setup

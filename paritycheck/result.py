@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Verdict = Literal["parity", "mismatch", "inconclusive"]
+Verdict = Literal["parity", "equivalent", "mismatch", "inconclusive"]
 Confidence = Literal["confirmed", "likely"]
 Cause = Literal[
     "input-cast",
@@ -27,6 +27,10 @@ Cause = Literal[
     "unknown",
 ]
 DEFAULT_CLIP_RANGE = 1e-4
+# What `--accept` takes besides causes.
+ROUNDING = "rounding"
+# The verdicts that exit 0.
+PASSES: tuple[Verdict, ...] = ("parity", "equivalent")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +97,13 @@ class Site:
     mixed_dtypes: bool = False
     # The reason of the waiver that covers every unequal tensor here.
     waived: str | None = None
+    # Under `--accept`: its differences are shown to be of an accepted kind, or could not be judged.
+    accepted: bool = False
+    undecided: bool = False
+
+    @property
+    def fails(self) -> bool:
+        return self.bit_exact < self.compared and not (self.waived is not None or self.accepted or self.undecided)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +126,9 @@ class Finding:
     capture: str | None = None
     # Waivers cover all of its sites.
     waived: bool = False
+    # It says only that a module differs on equal inputs and weights, which `--accept rounding` looks into.
+    may_be_rounding: bool = False
+    accepted: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,6 +252,46 @@ class StandardCheck:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    """The error of the modules of one class, each on its own inputs, against a replay in high precision."""
+
+    kind: str
+    modules: int
+    # Each side's root mean square, as a share of the values.
+    errors: tuple[float, float]
+    # The highest share of a limit that any of them reached. Above 1 is a fault.
+    reach: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sensitivity:
+    """The smallest error in a tensor's scale that the replay would have called a fault, as a share."""
+
+    typical: float
+    worst: float
+    worst_site: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Acceptance:
+    """What `--accept` was given, and what its replay covered."""
+
+    kinds: tuple[str, ...]
+    # The findings that are neither accepted nor waived.
+    faults: int = 0
+    rows_replayed: int = 0
+    # Unequal rows that were held against the replayed ones, and the share of its norm by which their output may differ.
+    rows_without_values: int = 0
+    envelope: float | None = None
+    # The precision whose rounding was allowed for.
+    dtype: str | None = None
+    accuracy: tuple[Accuracy, ...] = ()
+    sensitivity: Sensitivity | None = None
+    # Modules whose tensors one side lacks. Each was judged as part of the module around it.
+    within_parents: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     # ("train", "rollout"), or ("left", "right") for two runs and for plain files.
     sides: tuple[str, str] = ("left", "right")
@@ -262,14 +316,16 @@ class Result:
     waivers: tuple[WaiverUse, ...] = ()
     # The narrowest waivers that would let the unequal sites pass.
     tightest: tuple[Bound, ...] = ()
+    acceptance: Acceptance | None = None
     standard: StandardCheck | None = None
     metrics: tuple[Series, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
         standard = self.standard or StandardCheck(path="")
-        unequal = any(site.bit_exact < site.compared and site.waived is None for site in self.sites)
-        if unequal or self.failures or standard.failures:
+        faults = self.acceptance is not None and self.acceptance.faults
+        if any(site.fails for site in self.sites) or faults or self.failures or standard.failures:
             return "mismatch"
-        judged = self.tensors.compared or standard.parts
-        return "parity" if judged and not (self.doubts or standard.doubts) else "inconclusive"
+        if not (self.tensors.compared or standard.parts) or self.doubts or standard.doubts:
+            return "inconclusive"
+        return "equivalent" if any(site.accepted for site in self.sites) else "parity"

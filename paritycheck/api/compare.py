@@ -8,7 +8,7 @@ from paritycheck.api.request import PathLike, Request, Target, not_one_run, reso
 from paritycheck.api.runs import is_one_run, judge, own_metrics, with_metrics
 from paritycheck.comparator.pairing.sides import Sides, split_sides
 from paritycheck.comparator.plain.by_name import compare_plain
-from paritycheck.dump.reader import open_dump
+from paritycheck.dump.reader import Dump, open_dump
 from paritycheck.errors import InputError
 from paritycheck.progress import Progress, no_progress
 from paritycheck.result import DEFAULT_CLIP_RANGE, Result
@@ -27,12 +27,14 @@ def compare(
     config: PathLike | None = None,
     metric_globs: Sequence[str] = (),
     clip_range: float = DEFAULT_CLIP_RANGE,
+    accept: str | Sequence[str] = (),
+    model: str | None = None,
     progress: Progress = no_progress,
 ) -> Result:
     """Do what `paritycheck compare` does, and write nothing.
 
-    The result has the fields of the JSON report, and its `verdict` is "parity", "mismatch" or "inconclusive".
-    Input that cannot be used raises `InputError`.
+    The result has the fields of the JSON report, and its `verdict` is "parity", "mismatch" or "inconclusive"; with
+    `accept`, it may also be "equivalent". Input that cannot be used raises `InputError`.
     """
     request = resolve(
         *paths,
@@ -42,12 +44,18 @@ def compare(
         config=config,
         metric_globs=metric_globs,
         clip_range=clip_range,
+        accept=accept,
+        model=model,
     )
     if request.subject == "standards":
         return _two_standards(request)
     if request.subject == "plain":
         return _plain_files(request, progress)
-    split = split_sides([open_dump(path, progress) for path in request.paths])
+    return compare_opened(request, [open_dump(path, progress) for path in request.paths], progress)
+
+
+def compare_opened(request: Request, dumps: Sequence[Dump], progress: Progress) -> Result:
+    split = split_sides(dumps)
     if request.target is None:
         return _dumps(request, split, progress)
     return _against_standard(request, request.target, split, progress)

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from paritycheck.api.request import Criteria, PathLike, optional_path
+from paritycheck.api.request import PathLike, criteria_of, optional_path
 from paritycheck.api.runs import is_one_run, judge, own_metrics
 from paritycheck.comparator.pairing.sides import Sides, split_sides
 from paritycheck.dump.reader import open_dump
 from paritycheck.errors import InputError
 from paritycheck.progress import Progress, no_progress
-from paritycheck.result import Result
-from paritycheck.standards.format import load_config, load_standard, save_standard
+from paritycheck.result import PASSES, Result
+from paritycheck.standards.format import load_standard, save_standard
 from paritycheck.standards.metrics import load_stream
 from paritycheck.standards.observation import observe
 from paritycheck.standards.record import build_standard, describe_change
@@ -34,6 +34,8 @@ def record(
     config: PathLike | None = None,
     metric_globs: Sequence[str] = (),
     allow_mismatch: bool = False,
+    accept: str | Sequence[str] = (),
+    model: str | None = None,
     progress: Progress = no_progress,
 ) -> Recording:
     """Do what `paritycheck record` does: write the standard that later runs must reproduce.
@@ -46,7 +48,7 @@ def record(
     if not dumps and not streams:
         raise InputError("Nothing to record. Give a dump, or --metrics JSONL.")
     old = load_standard(target) if target.exists() else None
-    criteria = Criteria(config=load_config(optional_path(config)).over(old))
+    criteria = criteria_of(optional_path(config), old, accept, model)
     given = [*map(load_stream, streams)]
     observations, warnings = [], []
     for index, split in enumerate(_runs(dumps, len(streams), progress)):
@@ -83,16 +85,18 @@ def _require_a_stream_each(runs: int, streams: int) -> None:
 
 def _require_pass(paths: Sequence[Path], result: Result, allow_mismatch: bool) -> list[str]:
     command = shlex.join(["paritycheck", "compare", *map(str, paths)])
+    command += "".join(f" --accept {kind}" for kind in result.acceptance.kinds) if result.acceptance else ""
     if result.doubts or not result.tensors.compared:
         raise InputError(
             f"{paths[0]}: nothing was recorded, since the run cannot be judged in full. See why with: {command}"
         )
-    if result.verdict == "parity":
+    if result.verdict in PASSES:
         return []
     if not allow_mismatch:
         where = f" at {result.first_divergence}" if result.first_divergence else ""
         raise InputError(
             f"{paths[0]}: nothing was recorded, since the run fails parity{where}. See why with: {command}\n"
-            "Then fix it, waive the difference with --config FILE, or record it as it is with --allow-mismatch."
+            "Then fix it, let rounding pass with --accept rounding, waive the difference with --config FILE, "
+            "or record it as it is with --allow-mismatch."
         )
     return ["The run fails parity, so `compare` will exit 1 even where the standard is met, until waivers cover it."]

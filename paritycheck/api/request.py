@@ -2,14 +2,16 @@
 
 import math
 import os
+import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from paritycheck.dump.contents import is_dump
 from paritycheck.errors import InputError
+from paritycheck.replay.kinds import checked_kinds
 from paritycheck.result import DEFAULT_CLIP_RANGE
 from paritycheck.standards.format import Config, Metrics, Standard, load_config, load_standard
 from paritycheck.standards.metrics import load_stream
@@ -19,6 +21,7 @@ PathLike = str | os.PathLike[str]
 Subject = Literal["dumps", "plain", "standards", "metrics"]
 
 _STANDARD_SUFFIXES = (".json", ".jsonl")
+_MODEL = re.compile(r"\w+(\.\w+)*:\w+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,8 @@ class Criteria:
 
     config: Config
     clip_range: float = DEFAULT_CLIP_RANGE
+    # MODULE:CLASS, for the replay behind the accepted kinds of difference.
+    model: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +64,8 @@ def resolve(
     config: PathLike | None,
     metric_globs: Sequence[str],
     clip_range: float,
+    accept: str | Sequence[str] = (),
+    model: str | None = None,
 ) -> Request:
     given = tuple(map(Path, paths))
     stream, standard_path, config_path = map(optional_path, (metrics, standard, config))
@@ -77,12 +84,17 @@ def resolve(
     if standard_path:
         if subject == "plain":
             raise not_one_run(given[0])
-        command = _record_command(given, stream, standard_path, config_path)
+        command = _record_command(given, stream, standard_path, config_path, _listed(accept), model)
         if not standard_path.exists():
             raise InputError(f"{standard_path}: no such standard. Record it with: {command}")
         loaded = load_standard(standard_path)
         target = Target(path=standard_path, standard=loaded, portable=portable, record_command=command)
-    rules = load_config(config_path).over(target.standard if target else None)
+    criteria = criteria_of(config_path, target.standard if target else None, accept, model)
+    if subject != "dumps" and (accept or (subject == "plain" and criteria.config.accept)):
+        raise InputError(
+            "--accept replays a model, so it needs the folders that `paritycheck dump` wrote. "
+            "For other files, use waivers."
+        )
     return Request(
         subject=subject,
         paths=given,
@@ -90,8 +102,24 @@ def resolve(
         stream=stream,
         metric_globs=tuple(metric_globs),
         target=target,
-        criteria=Criteria(config=rules, clip_range=clip_range),
+        criteria=replace(criteria, clip_range=clip_range),
     )
+
+
+def criteria_of(
+    config: Path | None, standard: Standard | None, accept: str | Sequence[str], model: str | None
+) -> Criteria:
+    """The standard's rules, the file's and the flags', together."""
+    flags = Config(accept=checked_kinds(_listed(accept), "--accept"))
+    rules = flags.over(load_config(config).over(standard))
+    checked_kinds(rules.accept, f"{config or 'The standard'}: accept")
+    if model is not None and not _MODEL.fullmatch(model):
+        raise InputError(
+            f"--model {model!r} names no class. Give MODULE:CLASS, such as diffusers:FluxTransformer2DModel."
+        )
+    if model is not None and not rules.accept:
+        raise InputError("--model names the model that --accept replays. Add --accept rounding, or leave it out.")
+    return Criteria(config=rules, model=model)
 
 
 def optional_path(path: PathLike | None) -> Path | None:
@@ -123,7 +151,24 @@ def _subject(paths: Sequence[Path]) -> Subject:
     return "dumps" if ours else "plain"
 
 
-def _record_command(dumps: Sequence[Path], stream: Path | None, standard: Path, config: Path | None) -> str:
-    options = {"--metrics": stream, "--standard": standard, "--config": config}
-    words = [*dumps, *(word for flag, path in options.items() if path for word in (flag, path))]
+def _listed(accept: str | Sequence[str]) -> Sequence[str]:
+    return [accept] if isinstance(accept, str) else accept
+
+
+def _record_command(
+    dumps: Sequence[Path],
+    stream: Path | None,
+    standard: Path,
+    config: Path | None,
+    accept: Sequence[str],
+    model: str | None,
+) -> str:
+    options = [
+        ("--metrics", stream),
+        ("--standard", standard),
+        ("--config", config),
+        *(("--accept", kind) for kind in accept),
+        ("--model", model),
+    ]
+    words = [*dumps, *(word for flag, value in options if value for word in (flag, value))]
     return shlex.join(["paritycheck", "record", *map(str, words)])

@@ -9,6 +9,7 @@ from paritycheck.comparator.pairing.sides import Sides
 from paritycheck.comparator.pipeline import compare_dumps
 from paritycheck.dump.schema import METRICS_FILE
 from paritycheck.progress import Progress
+from paritycheck.replay.accept import accept
 from paritycheck.result import Result, Series
 from paritycheck.standards.format import Metrics
 from paritycheck.standards.metrics import gap_warnings, load_stream
@@ -30,8 +31,10 @@ def judge(split: Sequence[Sides], metrics: Metrics | None, criteria: Criteria, p
     """Without dumps, the result holds the metrics alone."""
     if not split:
         return with_metrics(Result(), metrics)
-    result = compare_dumps(split, criteria.clip_range, progress).result
-    return apply_waivers(with_metrics(result, metrics), criteria.config.waivers)
+    comparison = compare_dumps(split, criteria.clip_range, progress)
+    result = apply_waivers(with_metrics(comparison.result, metrics), criteria.config.waivers)
+    kinds = criteria.config.accept
+    return accept(result, comparison.evidence, kinds, criteria.model, progress) if kinds else result
 
 
 def with_metrics(result: Result, metrics: Metrics | None) -> Result:

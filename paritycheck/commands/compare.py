@@ -16,7 +16,7 @@ from paritycheck.errors import InputError
 if TYPE_CHECKING:
     from paritycheck.result import Result
 
-EXIT_CODES = {"parity": 0, "mismatch": 1, "inconclusive": 2}
+EXIT_CODES = {"parity": 0, "equivalent": 0, "mismatch": 1, "inconclusive": 2}
 STDOUT = Path("-")
 
 
@@ -28,6 +28,8 @@ def compare(
     metric_globs: options.MetricGlobs = None,
     config: options.ConfigFile = None,
     clip_range: options.ClipRange = 1e-4,
+    accept: options.Accept = None,
+    model: options.ReplayedModel = None,
     json: options.JsonFile = None,
     markdown: options.MarkdownFile = None,
     junit: options.JunitFile = None,
@@ -38,7 +40,7 @@ def compare(
     Give one dump that holds both sides, or two paths: a rollout and a train dump, two runs of one side, two standards,
     two folders of sglang's dumper, or two files or folders of .safetensors, .pt, .npy or .npz.
 
-    Exits 0 for parity, 1 for a mismatch, and 2 when inconclusive or when the input cannot be used.
+    Exits 0 for parity or equivalent, 1 for a mismatch, and 2 when inconclusive or when the input cannot be used.
     """
     from paritycheck.api.compare import compare
     from paritycheck.result import Result
@@ -58,6 +60,8 @@ def compare(
                 config=config,
                 metric_globs=metric_globs or (),
                 clip_range=clip_range,
+                accept=accept or (),
+                model=model,
                 progress=meter,
             )
     except InputError as error:

@@ -35,6 +35,14 @@ StandardFile = Annotated[
 ]
 PortableOnly = Annotated[bool, typer.Option("--portable", help="Judge the standard's portable part alone.")]
 ClipRange = Annotated[float, typer.Option("--clip-range", metavar="NUMBER", help="The trainer's clip range.")]
+Accept = Annotated[
+    list[str] | None,
+    repeated("--accept", metavar="rounding|CAUSE", text="Pass if every difference is shown to be of this kind."),
+]
+ReplayedModel = Annotated[
+    str | None,
+    typer.Option("--model", metavar="MODULE:CLASS", help="The model that --accept replays. [default: the dump's]"),
+]
 
 # The reports.
 JsonFile = Annotated[Path | None, path_option("--json", metavar="FILE", text="Write the result as JSON; - is stdout.")]

@@ -22,7 +22,7 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 
 @pytest.fixture
 def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
-    """Takes the arguments of `paritycheck.compare`, and fails the test unless the verdict is parity."""
+    """Takes the arguments of `paritycheck.compare`, and fails the test unless the verdict is parity or equivalent."""
 
     def tell(lines: Sequence[str]) -> None:
         request.node.user_properties.extend((_PROPERTY, line) for line in lines)
@@ -34,27 +34,52 @@ def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
         portable: bool = False,
         config: PathLike | None = None,
         metric_globs: Sequence[str] = (),
+        accept: str | Sequence[str] = (),
+        model: str | None = None,
     ) -> "Result":
         __tracebackhide__ = True
         from paritycheck.api.compare import compare
         from paritycheck.api.record import record
         from paritycheck.errors import InputError
+        from paritycheck.report.acceptance import acceptance_line
         from paritycheck.report.details import waiver_lines
         from paritycheck.report.terminal import render
+        from paritycheck.result import PASSES
 
         try:
             if standard is not None and request.config.getoption("paritycheck_record"):
-                recording = record(*paths, standard=standard, metrics=metrics, config=config, metric_globs=metric_globs)
+                recording = record(
+                    *paths,
+                    standard=standard,
+                    metrics=metrics,
+                    config=config,
+                    metric_globs=metric_globs,
+                    accept=accept,
+                    model=model,
+                )
                 tell([f"recorded {standard}", *recording.changes])
             portable = portable or bool(standard and paths and request.config.getoption("paritycheck_portable"))
             result = compare(
-                *paths, metrics=metrics, standard=standard, portable=portable, config=config, metric_globs=metric_globs
+                *paths,
+                metrics=metrics,
+                standard=standard,
+                portable=portable,
+                config=config,
+                metric_globs=metric_globs,
+                accept=accept,
+                model=model,
             )
         except InputError as error:
             report = str(error)
         else:
-            tell([*(f"waiver at {line}" for line in waiver_lines(result)), *result.warnings])
-            if result.verdict == "parity":
+            tell(
+                [
+                    *(f"waiver at {line}" for line in waiver_lines(result)),
+                    *filter(None, [acceptance_line(result)]),
+                    *result.warnings,
+                ]
+            )
+            if result.verdict in PASSES:
                 return result
             report = render(result)
         hint = "\nTo record from pytest, add --paritycheck-record." if standard else ""

@@ -21,12 +21,14 @@ def record(
     ] = None,
     metric_globs: options.MetricGlobs = None,
     config: options.ConfigFile = None,
+    accept: options.Accept = None,
+    model: options.ReplayedModel = None,
     allow_mismatch: Annotated[bool, typer.Option("--allow-mismatch", help="Record a run that fails parity.")] = False,
 ) -> None:
     """Record a standard that later runs must reproduce.
 
-    Give a dump for each run. Several runs must repeat one another. The standard keeps its waivers, its tolerances
-    and its records of other hardware and library classes.
+    Give a dump for each run. Several runs must repeat one another. The standard keeps its waivers, its tolerances,
+    what it accepts, and its records of other hardware and library classes.
     """
     from paritycheck.api.record import record
 
@@ -38,6 +40,8 @@ def record(
             config=config,
             metric_globs=metric_globs or (),
             allow_mismatch=allow_mismatch,
+            accept=accept or (),
+            model=model,
             progress=meter,
         )
     state = "new" if recording.created else "old -> new" if recording.changes else "nothing changed"

@@ -80,7 +80,7 @@ def site_map(sites: Sequence[Site]) -> Grid | None:
                 by_row.setdefault(row, []).append((site, compared, exact))
         for row, found in by_row.items():
             unequal = [site for site, compared, exact in found if exact < compared]
-            failing = [site for site in unequal if site.waived is None]
+            failing = [site for site in unequal if site.waived is None and not site.accepted]
             kind = "differs" if failing else "waived" if unequal else "exact"
             name = (failing or unequal or [found[0][0]])[0].site
             more = f" and {len(members) - 1} sites near it" if len(members) > 1 else ""

@@ -3,11 +3,12 @@
 import glob
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from paritycheck.numerics.distances import INFINITE_ULPS
 from paritycheck.numerics.dtypes import short
-from paritycheck.report.summary import count
+from paritycheck.report.acceptance import accuracy_table, replay_lines
+from paritycheck.report.text import count
 from paritycheck.result import Bound, Result, Site, StepGap
 
 LISTED = 3
@@ -29,6 +30,7 @@ def sections(result: Result, limit: int) -> list[Section]:
     """`limit` caps the rows of the tables that grow with the run. JSON and HTML have all the sites."""
     found = (
         Section("Warnings", result.warnings),
+        Section("Replay", list(replay_lines(result)), accuracy_table(result, limit)),
         _entry_dtypes(result),
         _differences(result, limit),
         _log_probs(result, limit * 2),
@@ -70,7 +72,7 @@ def site_row(site: Site) -> tuple[str, ...]:
     remarks = [
         "/".join(map(short, site.dtypes)) if site.dtype_mismatches else "",
         "/".join(str(list(shape)) for shape in site.shapes) if site.shape_mismatches else "",
-        "waived" if site.waived is not None else "",
+        "waived" if site.waived is not None else "accepted" if site.accepted else "undecided" * site.undecided,
     ]
     return (site.site, f"{site.bit_exact}/{site.compared}", *sizes, " ".join(filter(None, remarks)))
 
@@ -82,10 +84,8 @@ def _differences(result: Result, limit: int) -> Section:
     lines = [f"{len(unequal)} of {count(len(result.sites), 'site')} {'differs' if len(unequal) == 1 else 'differ'}."]
     if result.first_divergence:
         lines[0] += f" The first diverging site is {result.first_divergence}."
-    # Those that fail come before those waived, and those with a size before those known by their digests alone.
-    ranked = sorted(
-        range(len(unequal)), key=lambda i: (unequal[i].waived is not None, i > 0, not unequal[i].difference)
-    )
+    # Those that fail come before those let pass, and those with a size before those known by their digests alone.
+    ranked = sorted(range(len(unequal)), key=lambda i: (not unequal[i].fails, i > 0, not unequal[i].difference))
     shown = [unequal[index] for index in sorted(ranked[:limit])]
     if len(shown) < len(unequal):
         lines[0] += f" Here are {len(shown)}; --html and --json have all."
@@ -126,11 +126,8 @@ def waiver_lines(result: Result) -> Iterator[str]:
 
 
 def _tightest(bounds: Sequence[Bound]) -> Section:
-    """One waiver for each site while they are few; otherwise one for each pair of dtypes."""
-    groups: dict[object, list[Bound]] = {}
-    for bound in bounds:
-        groups.setdefault(bound.site if len(bounds) <= LISTED else bound.dtypes, []).append(bound)
-    waivers = [_widest(group) for group in groups.values()]
+    """Only while the sites are few. A bound on many is one that a fault can hide behind."""
+    waivers = [*map(_as_waiver, bounds)] if len(bounds) <= LISTED else []
     code = [
         line
         for waiver in waivers
@@ -142,19 +139,12 @@ def _tightest(bounds: Sequence[Bound]) -> Section:
         )
     ]
     lines = [f"The tightest waivers that would pass {count(len(bounds), 'site')}, for --config FILE:"]
-    return Section("If this is accepted", lines if code else (), code=code)
+    return Section("To waive this", lines if code else (), code=code)
 
 
-def _widest(bounds: Sequence[Bound]) -> Bound:
-    relative = [bound.max_rel for bound in bounds if bound.max_rel is not None]
-    max_ulps = max((bound.max_ulps for bound in bounds if bound.max_ulps is not None), default=None)
-    max_rel = max(relative) if len(relative) == len(bounds) else None
-    return Bound(
-        site=glob.escape(bounds[0].site) if len(bounds) == 1 else "*",
-        dtypes=bounds[0].dtypes,
-        max_ulps=None if max_rel and (max_ulps or 0) > USEFUL_ULPS else max_ulps,
-        max_rel=max_rel,
-    )
+def _as_waiver(bound: Bound) -> Bound:
+    useless = bound.max_rel and (bound.max_ulps or 0) > USEFUL_ULPS
+    return replace(bound, site=glob.escape(bound.site), max_ulps=None if useless else bound.max_ulps)
 
 
 def _coverage(result: Result) -> Iterator[str]:

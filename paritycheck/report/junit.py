@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from paritycheck.report import terminal
+from paritycheck.report.acceptance import acceptance_line
 from paritycheck.report.summary import finding_item, headline, standard_item
 from paritycheck.report.text import printable
 from paritycheck.result import Result
 
-_OUTCOMES = {"parity": None, "mismatch": "failure", "inconclusive": "error"}
+_OUTCOMES = {"parity": None, "equivalent": None, "mismatch": "failure", "inconclusive": "error"}
 
 # The group, the name, the outcome's tag (None for a pass), and the lines that explain it.
 JunitCase = tuple[str, str, str | None, Sequence[str]]
@@ -38,9 +39,11 @@ def _cases(result: Result) -> Iterator[JunitCase]:
     summary = f"{result.verdict.upper()}  {headline(result)}"
     yield "verdict", "parity", _OUTCOMES[result.verdict], [summary, *terminal.render(result, 120).split("\n")[1:]]
     for number, finding in enumerate(result.findings, 1):
-        outcome = "skipped" if finding.waived or result.verdict != "mismatch" else "failure"
+        outcome = "skipped" if finding.waived or finding.accepted or result.verdict != "mismatch" else "failure"
         item = finding_item(number, finding)
         yield "findings", f"{finding.cause} at {finding.site}", outcome, [*item.lines, item.command or ""]
+    for kind in result.acceptance.kinds if result.acceptance else ():
+        yield "accepted", kind, "skipped", [acceptance_line(result) or ""]
     for waiver in result.waivers:
         state = "waived" if waiver.covered else "exceeded" if waiver.exceeded else "unused"
         yield "waivers", waiver.site, "skipped", [f"{state}: {waiver.reason}", *waiver.exceeded[:20]]

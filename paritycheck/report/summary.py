@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from paritycheck.report.acceptance import acceptance_line, rounding_hint
+from paritycheck.report.text import count
 from paritycheck.result import Finding, Result, StandardCheck
 
 
@@ -13,10 +15,6 @@ class Topic:
     lines: tuple[str, ...] = ()
     # Shown whole, on a line of its own, so that it can be copied.
     command: str | None = None
-
-
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
 def headline(result: Result) -> str:
@@ -39,7 +37,7 @@ def headline(result: Result) -> str:
 
 def qualifiers(result: Result) -> list[str]:
     """What the verdict must not be read without."""
-    lines = []
+    lines = [*filter(None, [acceptance_line(result), rounding_hint(result)])]
     if result.standard is not None:
         lines.append(_standard_line(result.standard))
     if waived := sum(site.compared - site.bit_exact for site in result.sites if site.waived is not None):
@@ -69,6 +67,8 @@ def reasons(result: Result) -> list[str]:
 def finding_item(number: int, finding: Finding) -> Topic:
     others = f" and {count(len(finding.sites) - 1, 'more site')}" if len(finding.sites) > 1 else ""
     title = f"{number}. {finding.cause} at {finding.site}{others}, {finding.confidence}"
+    if finding.accepted:
+        return Topic(f"{title}, accepted", (finding.summary,))
     effects = [f"It explains the {count(finding.downstream, 'tensor')} downstream."] if finding.downstream else []
     if finding.reaches_output is not None:
         effects.append(f"It {'reaches' if finding.reaches_output else 'does not reach'} the DiT's output.")
@@ -93,8 +93,11 @@ def standard_item(check: StandardCheck | None) -> Topic | None:
 
 
 def items(result: Result) -> list[Topic]:
-    """In order of importance. Waived findings explain no failure, so they come last."""
-    numbered = [(finding.waived, finding_item(number, finding)) for number, finding in enumerate(result.findings, 1)]
+    """In order of importance. Waived and accepted findings explain no failure, so they come last."""
+    numbered = [
+        (finding.waived or finding.accepted, finding_item(number, finding))
+        for number, finding in enumerate(result.findings, 1)
+    ]
     standard = standard_item(result.standard)
     return [
         *(item for waived, item in numbered if not waived),
@@ -110,5 +113,9 @@ def gap_line(result: Result) -> str | None:
     if gap.latent_rounding is None:
         return text
     text += f"; latent rounding alone gives {gap.latent_rounding:.1e}"
-    hidden = bool(gap.model_output_max_abs_diff) and gap.log_prob_mean_abs_diff <= 2 * gap.latent_rounding
+    hidden = (
+        result.verdict != "equivalent"
+        and bool(gap.model_output_max_abs_diff)
+        and gap.log_prob_mean_abs_diff <= 2 * gap.latent_rounding
+    )
     return text + (", so this figure hides the fault" if hidden else "")

@@ -20,7 +20,7 @@ MAX_TEXT = 4000
 
 # SGR codes.
 _BOLD = "1"
-_VERDICTS = {"parity": "1;32", "mismatch": "1;31", "inconclusive": "1;33"}
+_VERDICTS = {"parity": "1;32", "equivalent": "1;32", "mismatch": "1;31", "inconclusive": "1;33"}
 
 
 def render(result: Result, width: int = WIDTH, colour: bool = False) -> str:

@@ -132,6 +132,10 @@ def compare_standards(
     notes += [f"Only one of them has the class {name}." for name in sorted(old.classes.keys() ^ new.classes.keys())]
     if (old.waivers, old.tolerances) != (new.waivers, new.tolerances):
         notes.append("Their waivers or tolerances differ.")
+    if {*old.accept} != {*new.accept}:
+        notes.append(
+            f"They accept other differences: {', '.join(old.accept) or 'none'} -> {', '.join(new.accept) or 'none'}."
+        )
     check = StandardCheck(
         path=str(paths[0]),
         parts=tuple(part for part, done in (("portable", portables), ("digests", shared), ("metrics", series)) if done),

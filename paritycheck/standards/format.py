@@ -48,13 +48,16 @@ class Config(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkno
     waivers: tuple[Waiver, ...] = ()
     # By a metric's name or glob.
     tolerances: dict[str, Tolerance] = {}
+    # The kinds of difference that are let pass, as `--accept` takes them.
+    accept: tuple[str, ...] = ()
 
     def over(self, standard: "Config | None") -> "Config":
         """These rules with a standard's. They replace those of the same pattern."""
         old = standard or Config()
         replaced = {waiver.site for waiver in self.waivers}
         waivers = (*(waiver for waiver in old.waivers if waiver.site not in replaced), *self.waivers)
-        return Config(waivers=waivers, tolerances=old.tolerances | self.tolerances)
+        accept = tuple(dict.fromkeys((*old.accept, *self.accept)))
+        return Config(waivers=waivers, tolerances=old.tolerances | self.tolerances, accept=accept)
 
 
 class Portable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

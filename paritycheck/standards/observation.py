@@ -7,7 +7,7 @@ from paritycheck.comparator.pairing.sides import Sides
 from paritycheck.dump.reader import Event
 from paritycheck.dump.schema import Side
 from paritycheck.numerics.dtypes import short
-from paritycheck.result import LogProb, Result
+from paritycheck.result import PASSES, LogProb, Result
 from paritycheck.standards.digests import Trace, trace
 from paritycheck.standards.format import Metrics, Portable, Provenance, SideDigests
 from paritycheck.standards.metrics import round_up
@@ -65,7 +65,7 @@ def log_prob_bound(log_prob: LogProb | None) -> float | None:
 
 def portable_part(result: Result) -> Portable:
     return Portable(
-        parity=result.verdict == "parity",
+        parity=result.verdict in PASSES,
         rows=result.rows.paired,
         sites=len(result.sites),
         tensors=result.tensors.compared,

@@ -15,7 +15,7 @@ from paritycheck.textfiles import read_toml
 
 RECIPE_PREFIX = "recipe."
 # Those whose kernels decide the bits. The others are provenance alone, so a change to them must meet the standard.
-CLASS_LIBRARIES = ("torch", "cuda", "cudnn", "triton", "sglang", "diffusers", "peft", "transformers")
+CLASS_LIBRARIES = ("torch", "cuda", "cudnn", "triton", "sglang", "vllm_omni", "diffusers", "peft", "transformers")
 
 
 def commit() -> str:

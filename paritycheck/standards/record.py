@@ -46,6 +46,7 @@ def build_standard(
         classes=classes,
         waivers=config.waivers,
         tolerances=config.tolerances,
+        accept=config.accept,
     )
 
 
@@ -105,6 +106,7 @@ def describe_change(old: Standard | None, new: Standard, machine_class: str | No
         yield from _series_change(name, recorded, new.metrics)
     for waiver in (waiver for waiver in new.waivers if waiver not in old.waivers):
         yield f"waiver at {waiver.site}: {waiver.reason}"
+    yield from (f"accepts {kind}" for kind in new.accept if kind not in old.accept)
     for glob, tolerance in new.tolerances.items():
         if old.tolerances.get(glob) != tolerance:
             yield f"tolerance for {glob}: rtol {tolerance.rtol:g}, atol {tolerance.atol:g}"

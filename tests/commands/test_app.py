@@ -10,8 +10,8 @@ FLAGS = {
     "dump": "--set --out --side --values --tap --model --sites --ops --rows --budget",
     "env": "--format --out --side --values --tap --model --sites --ops --rows --budget",
     "compare": "--metrics --standard --portable --metric --config --waivers --clip-range "
-    "--json --markdown --junit --html",
-    "record": "--standard --metrics --metric --config --waivers --allow-mismatch",
+    "--json --markdown --junit --html --accept --model",
+    "record": "--standard --metrics --metric --config --waivers --allow-mismatch --accept --model",
     "align": "--out --set --dumps",
     "show": "--call --row --all",
 }

@@ -2,6 +2,8 @@
 
 import pytest
 
+from paritycheck import compare
+
 BLOCK, LATER = "transformer_blocks.0", "transformer_blocks.1"
 COND, TIMESTEP, LATENT = "input.encoder_hidden_states", "input.timestep", "input.hidden_states"
 
@@ -39,8 +41,8 @@ FAULTS = {
     "dropout": ("randomness", f"{BLOCK}.ff.net.1", "confirmed", "p = 0.1"),
     "adapter_dropout": ("randomness", f"{BLOCK}.attn.to_v", "confirmed", "p = 0.1"),
     "other_eps": ("kernel", f"{LATER}.attn.norm_q", "confirmed", "eps"),
-    "norm_rounds_twice": ("kernel", f"{LATER}.attn.norm_k", None, "The rollout is nearer an fp64 replay"),
-    "linear_in_halves": ("kernel", f"{BLOCK}.ff.net.2", "likely", "The rollout is nearer an fp64 replay"),
+    "norm_rounds_twice": ("kernel", f"{LATER}.attn.norm_k", "likely", "that rounding could make"),
+    "linear_in_halves": ("kernel", f"{BLOCK}.ff.net.2", "likely", "that rounding could make"),
     "kernel_with_ops": ("kernel", f"{LATER}.attn.norm_k", None, "First operator that differs"),
     "output_bent": ("unknown", f"{LATER}.ff.net.0.proj", "likely", "more than rounding"),
     "work_between_children": ("unknown", BLOCK, "likely", f"computes for {BLOCK}.norm2"),
@@ -107,7 +109,6 @@ STACKED = {
         ("randomness", f"{BLOCK}.ff.net.1"),
         ("weight-value", f"{LATER}.ff.net.2"),
     ],
-    "fault_behind_rounding": [("unknown", f"{LATER}.ff.net.0.proj"), ("kernel", f"{BLOCK}.ff.net.2")],
 }
 
 
@@ -126,6 +127,15 @@ def test_a_fault_is_named(judged, name):
 @pytest.mark.parametrize("name", STACKED)
 def test_stacked_faults_are_all_named(judged, name):
     assert [(finding.cause, finding.site) for finding in judged(name).findings] == STACKED[name]
+
+
+def test_a_fault_behind_rounding_is_found_by_a_replay(lab):
+    assert [finding.cause for finding in compare(lab / "fault_behind_rounding").findings] == ["kernel"]
+    found = compare(lab / "fault_behind_rounding", accept="rounding").findings
+    assert [(one.site, one.accepted) for one in found] == [
+        (f"{LATER}.ff.net.0.proj", False),
+        (f"{BLOCK}.ff.net.2", True),
+    ]
 
 
 def test_a_larger_batch_is_parity_or_batch_shape(judged):

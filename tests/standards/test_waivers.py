@@ -64,7 +64,7 @@ def test_a_bound_needs_the_values_of_every_unequal_tensor():
     assert apply_waivers(replace(result, sites=(replace(site, bit_exact=1),)), waivers).verdict == "parity"
 
 
-@pytest.mark.parametrize("sites", [1, 9])
+@pytest.mark.parametrize("sites", [1, 2])
 def test_the_printed_waivers_pass_and_anything_worse_fails(tmp_path, sites):
     right = {f"x[{index}]": X for index in range(sites)} | {"time": X}
     left = {f"x[{index}]": nudged(X, index + 2) for index in range(sites)} | {"time": HALF}
@@ -104,3 +104,8 @@ def test_waivers_appear_in_every_report(tmp_path, left):
 def test_a_bad_waiver_is_refused(tmp_path, terms, message):
     outcome = cli("compare", *pair(tmp_path, {"x": X}, {"x": X}), "--config", config(tmp_path, terms))
     assert (outcome.code, "config.toml" in outcome.err, message in outcome.err) == (2, True, True)
+
+
+def test_no_waiver_is_advised_for_many_sites(tmp_path):
+    outcome = cli("compare", *pair(tmp_path, *({f"x{i}": one for i in range(9)} for one in (nudged(X), X))))
+    assert (outcome.code, "[[waivers]]" in outcome.out) == (1, False)

@@ -2,11 +2,11 @@
 
 from paritycheck.comparator.evidence.case import Case
 from paritycheck.comparator.evidence.circumstances import Values, opening, root_evidence
-from paritycheck.comparator.evidence.replay import epsilon_of, rounding_orders
 from paritycheck.comparator.evidence.roots import Root
 from paritycheck.comparator.evidence.symptoms import ModuleSettings, Symptom, UnequalRoot
 from paritycheck.comparator.evidence.views import ModulePair, View
 from paritycheck.comparator.matching.assembly import Assembled
+from paritycheck.dump.schema import Module
 from paritycheck.result import Finding
 
 
@@ -22,21 +22,17 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
 def _other_rounding(case: Case, view: View, root: Root, values: Values) -> Finding:
     """For a difference no larger than rounding, or of unknown size."""
     left, right = view.pair.left, view.pair.right
-    orders = rounding_orders(root.unit, values) if values and root.child is None else None
     sharded = [
         (side, row.event)
         for side, row in zip(case.sides, (left, right), strict=True)
         if isinstance(row.event, Assembled)
     ]
-    summary = f"{opening(root)}, {'by no more than rounding' if values else 'and the values were not kept'}."
-    fix = (
-        "Use one implementation on both sides, or remove the differences listed here; if none can go, waive this site."
+    summary = (
+        f"{opening(root)}, {'by an amount that rounding could make' if values else 'and the values were not kept'}."
     )
+    fix = "Use one implementation on both sides, or remove the differences listed here."
     settings = {}
-    if orders is not None:
-        summary += f" Replays give both sides' bits: {case.both(*orders)}."
-        fix = f"Make the {case.sides[0]} module round as the {case.sides[1]}'s does."
-    elif sharded and (
+    if sharded and (
         root.unit.left.is_matmul or root.child or root.unit not in view.leaves or "TP" in root.unit.right.class_name
     ):
         side, event = sharded[-1]
@@ -44,7 +40,7 @@ def _other_rounding(case: Case, view: View, root: Root, values: Values) -> Findi
         summary += (
             f" The {side} shards this call over {count} ranks, and sharding itself changes the order of its sums."
         )
-        fix = "Shard both sides alike, or neither; otherwise bound this difference with a waiver."
+        fix = "Shard both sides alike, or neither; otherwise judge it with `compare --accept rounding`."
         settings = {
             key: "1"
             for key, axis in (("engine.tp_size", "tp"), ("engine.ulysses_degree", "sp"))
@@ -59,7 +55,7 @@ def _other_rounding(case: Case, view: View, root: Root, values: Values) -> Findi
     return Finding(
         cause="kernel",
         site=root.site,
-        confidence="confirmed" if orders else "likely",
+        confidence="likely",
         summary=summary,
         fix=fix,
         evidence=root_evidence(case, view, root, values),
@@ -73,7 +69,7 @@ def _other_settings(case: Case, unit: ModulePair) -> Finding | None:
     if unit.left.module is None or unit.right.module is None:
         return None
     ours, theirs = (
-        {**half.settings, "eps": eps} if (eps := epsilon_of(half)) else half.settings
+        {**half.settings, "eps": eps} if (eps := _epsilon(half)) else half.settings
         for half in (unit.left.module, unit.right.module)
     )
     for name in ("eps", "approximate"):
@@ -82,3 +78,8 @@ def _other_settings(case: Case, unit: ModulePair) -> Finding | None:
             fix = f"Set {name} to {theirs[name]} in the {case.sides[0]} module."
             return Finding(cause="kernel", site=unit.path, confidence="confirmed", summary=summary, fix=fix)
     return None
+
+
+def _epsilon(module: Module) -> float | None:
+    eps = module.settings.get("eps", module.settings.get("variance_epsilon"))
+    return float(eps) if isinstance(eps, int | float) else None

@@ -1,16 +1,14 @@
 """Find the causes of what differs in one row, from its inputs to its output."""
 
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from paritycheck.comparator.causes.registry import explain
-from paritycheck.comparator.causes.unknown import beyond_rounding
 from paritycheck.comparator.diagnosis.leads import AFTER_THE_DIT, BEFORE_THE_DIT, Lead
-from paritycheck.comparator.evidence.case import Case, compute_dtype, rounding_level
-from paritycheck.comparator.evidence.roots import Root, find_roots, is_affected, output_differs, spreads, unequal_inputs
+from paritycheck.comparator.evidence.case import Case, compute_dtype
+from paritycheck.comparator.evidence.roots import find_roots, is_affected, output_differs, spreads, unequal_inputs
 from paritycheck.comparator.evidence.symptoms import (
     LoneInputs,
     ModuleSettings,
@@ -24,14 +22,15 @@ from paritycheck.comparator.evidence.symptoms import (
 )
 from paritycheck.comparator.evidence.views import View
 from paritycheck.comparator.matching.assembly import Assembled
-from paritycheck.numerics.casts import relative_distance
 
-# How many times larger than all before it a difference must be, to be more than their consequence.
-_JUMP = 30
+# On equal inputs and weights, these say how a module differs, and not whether that is more than rounding.
+_OF_ARITHMETIC = ("kernel", "batch-shape", "compute-dtype", "unknown")
 
 
 def _leads(case: Case, symptom: Symptom, position: float, reaches_output: bool) -> list[Lead]:
     finding = explain(case, symptom)
+    if finding and isinstance(symptom, UnequalRoot | Rootless) and finding.cause in _OF_ARITHMETIC:
+        finding = replace(finding, may_be_rounding=True)
     return [Lead.of(finding, position, reaches_output)] if finding else []
 
 
@@ -59,8 +58,6 @@ def examine_row(case: Case, view: View) -> list[Lead]:
     known = {lead.finding.site for lead in leads}
     for root in (root for root in roots if root.site not in known):
         leads += _leads(case, UnequalRoot(view, root), root.position, reaches and spreads(view, root.tensors[0]))
-    if leads and all(lead.finding.cause in ("kernel", "batch-shape") for lead in leads):
-        leads += _jump(case, view, reaches)
     return leads or _leads(case, Rootless(view), view.position(int(np.argmin(view.equal))), reaches)
 
 
@@ -80,27 +77,3 @@ def _disagreeing_ranks(case: Case, view: View, explained: Collection[str]) -> It
         index = next((index for index, site in enumerate(view.plan.sites) if site in sites), None)
         if index is not None and all((view.units[path].entered or 0) > view.position(index) for path in explained):
             yield RanksDisagree(row, side, view.plan.sites[index])
-
-
-def _jump(case: Case, view: View, reaches: bool) -> Iterator[Lead]:
-    """Rounding makes every later tensor unequal, and so could hide a real fault. Look for a leap in the error."""
-    level = rounding_level(compute_dtype(view.pair.left))
-    largest = 0.0
-    for unit in sorted(
-        (unit for unit in view.units.values() if unit.outputs), key=lambda unit: view.position(unit.outputs[0])
-    ):
-        for index in (index for index in unit.outputs if not view.equal[index]):
-            if (values := view.plan.values(view.pair, index)) is None:
-                continue
-            distance = relative_distance(*values) if values[0].shape == values[1].shape else math.inf
-            if largest and distance > max(_JUMP * largest, 4 * level):
-                root = Root(unit, view.position(index), view.plan.tensors(view.pair, index))
-                finding = beyond_rounding(case, view, root, values)
-                summary = (
-                    f"The relative error leaps here from {largest:.2g} to {distance:.2g}, "
-                    "which the rounding before it does not explain."
-                )
-                # It outranks the rounding that came before it.
-                yield Lead.of(replace(finding, summary=summary), 0, reaches)
-                return
-            largest = max(largest, distance)

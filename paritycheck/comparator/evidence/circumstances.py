@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, size_of
-from paritycheck.comparator.evidence.replay import nearer_side
 from paritycheck.comparator.evidence.roots import Root
 from paritycheck.comparator.evidence.views import ModulePair, View
 from paritycheck.comparator.matching.assembly import Assembled
@@ -27,11 +26,6 @@ def opening(root: Root) -> str:
 
 def root_evidence(case: Case, view: View, root: Root, values: Values) -> tuple[str, ...]:
     lines = [*_first_operator(case, root.unit), *(size_of(*values) if values else ())]
-    if values and root.child is None and (distances := nearer_side(root.unit, values)) is not None:
-        nearer = "Neither side" if distances[0] == distances[1] else f"The {case.sides[distances[1] < distances[0]]}"
-        lines.append(
-            f"{nearer} is nearer an fp64 replay. Relative error: {case.both(*(f'{d:.2g}' for d in distances))}."
-        )
     rows = view.pair.left, view.pair.right
     for side, row in zip(case.sides, rows, strict=True):
         lines += [f"The {side} call was compiled, so only its boundary was seen."] * row.record.compiled

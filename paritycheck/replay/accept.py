@@ -1,0 +1,112 @@
+"""Let the accepted kinds of difference pass, once it is shown that nothing else hides behind them."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from paritycheck.comparator.evidence.case import Case
+from paritycheck.dump import sites
+from paritycheck.progress import Progress
+from paritycheck.replay import wording
+from paritycheck.replay.exact import UNLIKE, exact_findings
+from paritycheck.replay.kinds import is_within, names
+from paritycheck.replay.rows import Replays, replay_rows
+from paritycheck.replay.steps import step_outcomes
+from paritycheck.result import ROUNDING, Acceptance, Finding, Result, Site
+
+# The causes that a replay cannot follow. At their own sites its faults are theirs.
+_UNREPLAYED = ("randomness", "skipped", "stale-cache", "token-order")
+
+
+def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, progress: Progress) -> Result:
+    """Mark the sites and findings that pass. What is not shown to pass is left as it was."""
+    if all(site.bit_exact == site.compared or site.waived is not None for site in result.sites):
+        return replace(result, acceptance=Acceptance(kinds=tuple(kinds)))
+    groups = [group for group in case.judgement.matching.groups if not group.equal.all()]
+    waived = {site.site for site in result.sites if site.waived is not None}
+    exact = list(exact_findings(case, groups, kinds))
+    unlike = {finding.site for finding in exact if finding.cause in UNLIKE}
+    replays = replay_rows(groups, unlike, model, case.capture, progress) if _differs_within(result) else Replays()
+    doubts = [*replays.doubts, *wording.doubts([one for one in replays.readings if one.owner not in waived])]
+    in_steps: list[Finding] = []
+    for outcome in step_outcomes(case, case.judgement.step_pairs, waived):
+        if isinstance(outcome, Finding):
+            in_steps.append(outcome)
+        else:
+            doubts.append(outcome)
+
+    known = _with(result.findings, [*exact, *in_steps])
+    firm = [finding for finding in known if not finding.may_be_rounding]
+    explained = {site for one in firm if one.cause not in kinds or one.cause in _UNREPLAYED for site in names(one)}
+    faults = _merged(fault for fault in wording.faults(case, replays.readings) if fault.site not in explained)
+    faulty = {site for fault in faults for site in names(fault)}
+    # The replay's word on a module stands in for the comparator's guess.
+    guesses = [
+        finding
+        for finding in known
+        if finding.may_be_rounding
+        and finding.site not in faulty
+        and not (finding.cause == "unknown" and ROUNDING in kinds and not replays.doubts)
+    ]
+    before = [finding for finding in firm if not _after_the_dit(finding)]
+    found = [
+        *(_marked(finding, kinds, waived) for finding in (*before, *faults, *filter(_after_the_dit, firm))),
+        *(_marked(finding, kinds, waived, finding.cause in kinds or ROUNDING in kinds) for finding in guesses),
+    ]
+    standing = [finding for finding in found if not (finding.accepted or finding.waived)]
+    if doubts:
+        found = [replace(finding, accepted=False) if finding.may_be_rounding else finding for finding in found]
+    return replace(
+        result,
+        sites=tuple(_marked_site(site, found, standing, bool(doubts)) for site in result.sites),
+        findings=tuple(sorted(found, key=lambda finding: finding not in standing)),
+        doubts=(*result.doubts, *dict.fromkeys(doubts)),
+        tightest=(),
+        acceptance=Acceptance(
+            kinds=tuple(kinds),
+            faults=len(standing),
+            rows_replayed=replays.rows,
+            rows_without_values=replays.without_values,
+            envelope=replays.envelope or None,
+            dtype=replays.dtype,
+            accuracy=wording.accuracy(replays.readings),
+            sensitivity=wording.sensitivity(replays.readings),
+            within_parents=wording.within_parents(replays.readings),
+        ),
+    )
+
+
+def _differs_within(result: Result) -> bool:
+    return any(site.bit_exact < site.compared and site.waived is None and is_within(site.site) for site in result.sites)
+
+
+def _after_the_dit(finding: Finding) -> bool:
+    return sites.is_step(finding.site) or finding.cause in ("log-prob", "old-log-prob", "gradient", "update")
+
+
+def _with(findings: Sequence[Finding], more: Iterable[Finding]) -> list[Finding]:
+    """The comparator's findings, and those that it did not make."""
+    stated = {(finding.cause, site) for finding in findings if not finding.may_be_rounding for site in names(finding)}
+    return [*findings, *_merged(finding for finding in more if (finding.cause, finding.site) not in stated)]
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    """The same cause at the same place of several blocks is one finding."""
+    alike: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault((finding.cause, "".join(c for c in finding.site if not c.isdigit())), []).append(finding)
+    return [replace(same[0], sites=tuple(dict.fromkeys(one.site for one in same))) for same in alike.values()]
+
+
+def _marked(finding: Finding, kinds: Collection[str], waived: Collection[str], accepted: bool = False) -> Finding:
+    covered = all(site in waived for site in names(finding))
+    return replace(finding, accepted=accepted or finding.cause in kinds, waived=covered)
+
+
+def _marked_site(site: Site, found: Sequence[Finding], standing: Sequence[Finding], in_doubt: bool) -> Site:
+    if site.bit_exact == site.compared or site.waived is not None:
+        return site
+    if any(site.site in names(finding) for finding in standing):
+        return site
+    if sites.is_input(site.site):
+        return replace(site, accepted=any(one.accepted and site.site in names(one) for one in found))
+    return replace(site, accepted=not in_doubt, undecided=in_doubt)

@@ -1,0 +1,141 @@
+"""The arithmetic that a replay runs in, whatever dtypes the model's code asks for."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_CASTS = (Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
+_FACTS = ("dtype", "device", "shape", "ndim", "size", "dim", "numel", "is_floating_point", "requires_grad")
+_PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
+_DROPPED_BITS = {"bfloat16": 16, "float16": 13}
+_COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
+# The most attention scores that are held at once.
+_SCORES = 1 << 24
+_MARK = "_paritycheck_activation"
+
+
+def is_activation(tensor: Tensor) -> bool:
+    """Whether a parameter went into it. Positions, frequencies and timesteps are never held in half precision."""
+    return _MARK in tensor.__dict__
+
+
+def as_activation(tensor: Tensor) -> Tensor:
+    tensor.__dict__[_MARK] = True
+    return tensor
+
+
+class Arithmetic(TorchFunctionMode):
+    """Computes in `dtype`, and reads each weight only when an operator takes it.
+
+    With `rounds_to`, it stands for a plain implementation in that dtype: every activation is rounded as it is made.
+    """
+
+    def __init__(self, dtype: torch.dtype, weights: Mapping[int, Callable[[], Tensor]], rounds_to: str | None) -> None:
+        super().__init__()
+        self.dtype = dtype
+        # By the id of its placeholder in the model.
+        self._weights = weights
+        self._dropped = _DROPPED_BITS.get(rounds_to or "", 0)
+        self._rounds = rounds_to is not None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if (func.__self__.__name__ if name == "__get__" else name) in _FACTS:
+            return func(*args, **kwargs or {})
+        taken: list[Tensor] = []
+        # To view a tensor as another dtype is to read its bits.
+        args = self._prepare(args, taken, dtypes=name != "view")
+        kwargs = {key: self._prepare(value, taken, dtypes=name != "view") for key, value in (kwargs or {}).items()}
+        if func in _CASTS:
+            func, args = Tensor.to, (args[0], self.dtype)
+        active = any(map(is_activation, taken))
+        if active and self._rounds and func is F.scaled_dot_product_attention:
+            result = self._attention(*args, **kwargs)
+        elif active and self._dropped and func in _PRODUCTS:
+            result = self._product(func, *args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+        in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
+        if name == "__setitem__" and active:
+            as_activation(args[0])
+
+        def finish(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(finish, value))
+            if not isinstance(value, Tensor):
+                return value
+            made = in_place or not (value._is_view() or name == "detach" or any(value is one for one in taken))
+            value = self._widened(value)
+            if active and made and name != "__get__":
+                self._round(value)
+            return as_activation(value) if active else value
+
+        return finish(result)
+
+    def _prepare(self, value: Any, taken: list[Tensor], dtypes: bool) -> Any:
+        if isinstance(value, Tensor):
+            tensor = self._weights[id(value)]() if id(value) in self._weights else value
+            wide = self._widened(tensor)
+            taken.append(as_activation(wide) if is_activation(tensor) else wide)
+            return wide
+        if type(value) in (tuple, list):
+            return type(value)(self._prepare(item, taken, dtypes) for item in value)
+        return self.dtype if dtypes and isinstance(value, torch.dtype) and value.is_floating_point else value
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        if tensor.is_complex():
+            return tensor.to(_COMPLEX[self.dtype])
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def _round(self, tensor: Tensor) -> Tensor:
+        """To nearest even, in place. The exponent keeps its range, since no sound kernel overflows."""
+        if self._dropped and tensor.dtype is torch.float32:
+            bits = tensor.view(torch.int32)
+            odd = bits.bitwise_right_shift(self._dropped).bitwise_and_(1)
+            bits.add_(odd.add_((1 << self._dropped - 1) - 1)).bitwise_and_(-1 << self._dropped)
+        return tensor
+
+    def _product(
+        self, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """With the bias added in a step of its own."""
+        result = self._round(func(self._round(input.clone()), weight, None, *args, **kwargs))
+        spatial = 0 if func is F.linear else weight.dim() - 2
+        return result if bias is None else result + bias.reshape(-1, *[1] * spatial)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """Eager attention, whose rounded scores make it the least accurate of the sound kernels."""
+        if enable_gqa:
+            key, value = (one.repeat_interleave(query.shape[-3] // one.shape[-3], -3) for one in (key, value))
+        queries, keys = query.shape[-2], key.shape[-2]
+        step = max(_SCORES // (math.prod(query.shape[:-2]) * keys or 1), 1)
+        parts = []
+        for start in range(0, queries, step):
+            scores = self._round(query[..., start : start + step, :] @ key.transpose(-1, -2))
+            scores = self._round(scores.mul_(query.shape[-1] ** -0.5 if scale is None else scale))
+            mask = attn_mask
+            if is_causal:
+                mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(start)
+            elif mask is not None and mask.dim() > 1 and mask.shape[-2] > 1:
+                mask = mask[..., start : start + step, :]
+            if mask is not None:
+                scores = (
+                    torch.where(mask, scores, -math.inf) if mask.dtype is torch.bool else self._round(scores + mask)
+                )
+            parts.append(self._round(scores.softmax(-1).nan_to_num_()) @ value)
+        return torch.cat(parts, -2)

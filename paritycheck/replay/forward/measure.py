@@ -1,0 +1,180 @@
+"""Hold one captured tensor of each side against its replay, and say whether rounding explains their errors."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paritycheck.replay.readings import (
+    BIAS_FLOOR,
+    FLOOR,
+    LOCAL_LIMIT,
+    OVERALL_LIMIT,
+    SHARED_FACTOR,
+    STANDARD_ERRORS,
+    Excess,
+    Sizes,
+    Test,
+)
+
+Both = tuple[Tensor, Tensor]
+# Masks hold a dtype's lowest value, which is another in each dtype.
+_EXTREME, _EXTREME_IN_FP16 = 1e18, 6e4
+# A few elements in which a sum cancels must not decide for a whole tensor; the local tests see them.
+_CLIP = 6 * FLOOR
+# A ratio is not taken against less than this, as where the other side happens to be exact.
+_LEAST_ERROR = 0.3
+# Padding repeats one token, and its rounding errors with it, so a channel counts as this many draws at most.
+_DISTINCT_TOKENS = 4
+# The axis that each local test averages over.
+_LOCAL: dict[Test, int | None] = {"token": 1, "channel": 0, "element": None}
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """As matrices of tokens by channels, in units of u times each element's scale."""
+
+    sides: Both
+    # The error of a plain implementation, which rounds after every operator.
+    plain: Tensor
+    # The exact values over their scales.
+    values: Both
+
+
+def measure(captured: Both, exact: Both, plain: Tensor, unit: float, tiny: float) -> Sizes:
+    """`plain` was computed from the right side's inputs. Below `tiny`, the dtype's values are evenly spaced."""
+    if not (exact[0].is_floating_point() or exact[0].is_complex()):
+        wrong = int(torch.equal(captured[0], exact[0]))
+        return Sizes() if torch.equal(*captured) else Sizes(excess=Excess(test="integer", side=wrong))
+    tensors = [_matrix(tensor) for tensor in (*captured, *exact, plain)]
+    if not all(float(torch.linalg.vector_norm(tensor, math.inf)) < _EXTREME for tensor in tensors):
+        ordinary = torch.stack([tensor.abs() < _EXTREME for tensor in tensors[:4]]).all(0)
+        if (excess := _extremes(tensors, ~ordinary)) is not None:
+            return Sizes(excess=excess)
+        tensors = [torch.where(ordinary, tensor, 0) for tensor in tensors]
+        tensors[4] = torch.where(tensors[4].abs() < _EXTREME, tensors[4], tensors[3])
+    errors = _scaled(tensors, unit, tiny)
+    return _judge(errors, unit, alike=torch.equal(tensors[0], tensors[1]))
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    real = torch.view_as_real(tensor.resolve_conj()).flatten(-2) if tensor.is_complex() else tensor
+    return real.reshape(-1, real.shape[-1] if real.dim() else 1)
+
+
+def _extremes(tensors: list[Tensor], places: Tensor) -> Excess | None:
+    """Where any value is a NaN, an infinity or a mask's, the two sides must be so alike."""
+    kinds = [torch.where(t.isnan(), 2, t.sign() * (t.abs() >= _EXTREME_IN_FP16))[places] for t in tensors[:4]]
+    if torch.equal(kinds[0], kinds[1]) and (kinds[0].all() or torch.equal(tensors[0][places], tensors[1][places])):
+        return None
+    return Excess(test="finite", side=int(not torch.equal(kinds[1], kinds[3])))
+
+
+def _scaled(tensors: list[Tensor], unit: float, tiny: float) -> _Errors:
+    scales = [_scale(exact.float(), tiny) for exact in tensors[2:4]]
+    left, right, plain = (
+        (tensors[index] - tensors[2 + side]).float().div_(scales[side]).div_(unit)
+        for index, side in ((0, 0), (1, 1), (4, 1))
+    )
+    return _Errors((left, right), plain, (tensors[2].float() / scales[0], tensors[3].float() / scales[1]))
+
+
+def _scale(values: Tensor, tiny: float) -> Tensor:
+    """The size against which an element's error counts: its own, and that usual for its token and its channel.
+
+    So a few huge channels or tokens neither drown the rest nor look inaccurate.
+    """
+    squares = values.square()
+    channels = _at_least_usual(squares.mean(0, keepdim=True))
+    tokens = _at_least_usual((squares / channels).mean(1, keepdim=True))
+    channels = _at_least_usual((squares / tokens).mean(0, keepdim=True))
+    return squares.addcmul_(tokens, channels).mul_(0.5).sqrt_().clamp_(min=max(tiny, 1e-18))
+
+
+def _at_least_usual(squares: Tensor) -> Tensor:
+    positive = squares[squares > 0]
+    return squares.clamp(min=float(positive.median()) if len(positive) else 1e-36)
+
+
+def _rms(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values)) / math.sqrt(values.numel())
+
+
+def _judge(errors: _Errors, unit: float, alike: bool) -> Sizes:
+    own = [_rms(one) for one in errors.sides]
+    # Where even a plain implementation errs by more, as in a sum that cancels, every error counts for less.
+    needed = errors.plain.square().mean(0, keepdim=True).sqrt_().div_(FLOOR)
+    allowance = needed.clamp(min=max(float(needed.median()), 1.0))
+    left, right, plain = (one / allowance for one in (*errors.sides, errors.plain))
+    values = errors.values[0] / allowance, errors.values[1] / allowance
+    slope, slope_limit, slope_side = _bias((left, right), plain, values)
+
+    limit = OVERALL_LIMIT * (1 + 2.5 / math.sqrt(left.numel()))
+    overall = [_rms(one.clamp(-_CLIP, _CLIP)) for one in (left, right)]
+    off_model = min(overall) > limit * FLOOR
+    if off_model:
+        # Both sides run code that the rebuilt model lacks. What they share cancels, and the rest must be rounding.
+        left, right = torch.zeros_like(left), (right - left) / math.sqrt(2)
+        overall = [0.0, _rms(right.clamp(-_CLIP, _CLIP))]
+    side = int(overall[1] >= overall[0])
+    size_limit = limit * max(FLOOR, overall[1 - side])
+    # The share of its limit that each test reaches, with the side, the place and the size that it found.
+    trials: list[tuple[float, Test, int, int | None, float]] = [
+        (overall[side] / size_limit, "size", side, None, own[side]),
+        (abs(slope) / slope_limit, "bias", slope_side, None, abs(slope)),
+        *sorted(_local_trials((left, right), plain), key=lambda trial: (trial[1] == "element", -trial[0])),
+    ]
+    failed = [] if alike else [trial for trial in trials if not trial[0] <= 1]
+    excess = None
+    if failed and not off_model:
+        _, test, side, index, size = failed[0]
+        gain = slope * (1 if side else -1) * unit if abs(slope) > max(slope_limit, size / 2) else None
+        ratio = (own[side] if index is None else size) / max(own[1 - side], _LEAST_ERROR)
+        excess = Excess(test=test, side=side, size=size * unit, gain=gain, ratio=ratio, index=index)
+    return Sizes(
+        errors=(0.0, 0.0) if off_model else (own[0] * unit, own[1] * unit),
+        smallest=min(slope_limit, size_limit / (_rms(values[1]) or 1.0)) * unit,
+        reach=0.0 if alike else max(trial[0] for trial in trials),
+        excess=excess,
+        unlike_the_model=bool(failed) and off_model,
+    )
+
+
+def _local_trials(sides: Both, plain: Tensor) -> Iterator[tuple[float, Test, int, int | None, float]]:
+    """A side's worst token, channel or element against the others' worst, so that their number does not matter."""
+    squares = [one.square() for one in (*sides, plain)]
+    for test, axis in _LOCAL.items():
+        groups = [one.reshape(-1) if axis is None else one.mean(axis) for one in squares]
+        worst = [math.sqrt(float(one.max())) for one in groups]
+        side = int(worst[1] >= worst[0])
+        draws = {"token": plain.shape[1], "channel": min(len(plain), _DISTINCT_TOKENS)}.get(test, 1)
+        limit = LOCAL_LIMIT * (1 + 4 / math.sqrt(draws))
+        reach = worst[side] / (limit * max(FLOOR, worst[1 - side], worst[2]))
+        yield reach, test, side, int(groups[side].argmax()) if reach > 1 else 0, worst[side]
+
+
+def _bias(sides: Both, plain: Tensor, values: Both) -> tuple[float, float, int]:
+    """Rounding errors are uncorrelated with the values. Regress each side's on them.
+
+    Returns the right side's slope less the left's, its limit, and the side with the steeper one.
+    """
+    weights = [one.square() for one in values]
+    totals = [float(one.sum()) for one in weights]
+    if not min(totals) > 0:
+        return 0.0, math.inf, 1
+    products = [error * one for error, one in zip(sides, values, strict=True)]
+    slopes = [float(product.sum()) / total for product, total in zip(products, totals, strict=True)]
+    # Errors are not independent within a token or a channel, so the standard error is taken over those.
+    variance, shared = 0.0, 0.0
+    for axis in (1, 0):
+        shares = [weight.sum(axis) / total for weight, total in zip(weights, totals, strict=True)]
+        pulls = [products[i].sum(axis) / totals[i] - slopes[i] * shares[i] for i in (0, 1)]
+        variance += float((pulls[1] - pulls[0]).square().sum())
+        # Among a few tokens, the spread of their rounded factors may be small by chance.
+        shared = max(shared, SHARED_FACTOR * min(1.0, 3 * float(shares[1].square().sum())) ** 2)
+    # A slope that a plain implementation clearly has too comes of rounding, as when all tokens share one factor.
+    by_right = 2 * (abs(float((plain * values[1]).sum())) / totals[1] - 2 * math.sqrt(variance))
+    limit = BIAS_FLOOR + max(shared, by_right) + STANDARD_ERRORS * math.sqrt(variance)
+    return slopes[1] - slopes[0], limit, int(abs(slopes[1]) >= abs(slopes[0]))

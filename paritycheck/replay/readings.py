@@ -1,0 +1,75 @@
+"""What a replay finds at each point, and the limits that rounding keeps to.
+
+Errors are in units of u, the unit roundoff, and relative to the size of the values around them. One rounding gives a
+root mean square (RMS) error of about 0.42.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from paritycheck.numerics.dtypes import epsilon
+
+# An error of two roundings is always allowed, whatever the trainer's own is.
+FLOOR = 0.6
+# How many times its yardstick an error may be: over a whole tensor, and in its worst token, channel or element.
+OVERALL_LIMIT, LOCAL_LIMIT = 2.0, 3.0
+# The slope that is allowed however many elements show it, and the standard errors that are allowed on top.
+BIAS_FLOOR, STANDARD_ERRORS = 0.15, 6.0
+# A factor that a whole token or channel shares, such as a norm's, may itself have been rounded two or three times.
+SHARED_FACTOR = 1.25
+# A long fp32 sum errs by this many roundings, depending on its order. In half precision, sums are kept in fp32.
+FP32_SUMS = 32
+
+Test = Literal["size", "bias", "token", "channel", "element", "finite", "integer"]
+
+
+def unit_of(dtype: str) -> float:
+    return epsilon(dtype) / 2 * (FP32_SUMS if dtype == "float32" else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Excess:
+    """An error that rounding cannot make."""
+
+    test: Test
+    # 0 for the left side, 1 for the right.
+    side: int
+    # As a share of the values.
+    size: float = 0.0
+    # The share by which the side's values are too large, where that is significant.
+    gain: float | None = None
+    # Over the other side's error.
+    ratio: float = 0.0
+    # Which token, channel or element.
+    index: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    # Each side's RMS error, as a share of the values.
+    errors: tuple[float, float] = (0.0, 0.0)
+    # The smallest error in scale that would have been a fault.
+    smallest: float = 0.0
+    # The highest share of a limit that any test reached.
+    reach: float = 0.0
+    excess: Excess | None = None
+    # Neither side computes what the rebuilt model does, and they do not depart from it alike.
+    unlike_the_model: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """One point of one row."""
+
+    site: str
+    # The module whose own arithmetic made the tensor; empty for the DiT itself.
+    owner: str
+    # The class of that module.
+    kind: str
+    sizes: Sizes
+    # The modules that ran since the point before, whose tensors one side lacks.
+    unseen: tuple[str, ...] = ()
+    # The module whose input came through unchanged, where that explains the excess.
+    skipped: str | None = None
+    # An argument of a few elements, such as a timestep, that one side rounded: its site and each side's value.
+    rounded_scalar: tuple[str, float, float] | None = None

@@ -1,0 +1,91 @@
+"""The words for `--accept`: what was let pass, and what the replay behind it covered."""
+
+from collections.abc import Iterator
+
+from paritycheck.numerics.dtypes import epsilon, short
+from paritycheck.report.text import count
+from paritycheck.result import ROUNDING, Acceptance, Result
+
+NAMED = 3
+
+
+def acceptance_line(result: Result) -> str | None:
+    if (acceptance := result.acceptance) is None:
+        return None
+    kinds = " and ".join(acceptance.kinds)
+    if result.verdict != "equivalent":
+        faults = f"; {count(acceptance.faults, 'finding is', 'findings are')} something else" * bool(acceptance.faults)
+        return (
+            f"Accepted: {kinds}{faults}."
+            if result.tensors.bit_exact < result.tensors.compared
+            else f"Accepted, and not needed: {kinds}."
+        )
+    unequal = sum(site.compared - site.bit_exact for site in result.sites if site.accepted)
+    line = f"Accepted: {kinds}. Nothing else was found in the {count(unequal, 'unequal tensor')}"
+    if acceptance.rows_without_values:
+        others = f"{acceptance.rows_without_values} without values judged by their output"
+        return f"{line} ({count(acceptance.rows_replayed, 'row')} replayed, and {others})."
+    return line + (f" ({count(acceptance.rows_replayed, 'row')} replayed)." if acceptance.rows_replayed else ".")
+
+
+def rounding_hint(result: Result) -> str | None:
+    """For a mismatch whose every cause may be rounding."""
+    standing = [finding for finding in result.findings if not (finding.waived or finding.accepted)]
+    asked = result.acceptance is not None and ROUNDING in result.acceptance.kinds
+    if asked or not standing or not all(one.may_be_rounding and one.cause != "unknown" for one in standing):
+        return None
+    dump = "dump with --values sample and " * any(finding.capture for finding in standing)
+    return f"This may be only rounding. To tell it from a fault, {dump}compare with --accept rounding."
+
+
+def replay_lines(result: Result) -> Iterator[str]:
+    acceptance = result.acceptance
+    if acceptance is None or acceptance.dtype is None:
+        return
+    yield f"{count(acceptance.rows_replayed, 'row')} replayed in high precision, module by module."
+    if (seen := acceptance.sensitivity) is not None:
+        yield (
+            f"The smallest fault that it could have seen: {_percent(seen.typical)} in the scale of a typical tensor, "
+            f"and {_percent(seen.worst)} at the least sensitive, {seen.worst_site}."
+        )
+    if acceptance.envelope is not None:
+        yield (
+            f"In {count(acceptance.rows_without_values, 'row')} without values, a fault of their own is seen only "
+            f"if it changes which modules run, or moves the output by {_percent(acceptance.envelope)}. "
+            "With --values all, every row is replayed."
+        )
+    yield from _within_parents(acceptance)
+    if (gap := result.log_prob) is not None:
+        what = "The accepted differences" if result.verdict == "equivalent" else "The differences"
+        share = f"{gap.clipfrac:.0%} of the samples are clipped at {gap.clip_range:g}."
+        if gap.model_error is None:
+            yield f"With {what.lower()}, the log-prob gap is {gap.log_prob_mean_abs_diff:.1e}, and {share}"
+        else:
+            whole = f"The whole gap is {gap.log_prob_mean_abs_diff:.1e}, and {share}"
+            yield f"{what} move a log-prob by {gap.model_error:.1e}. {whole}"
+    if acceptance.accuracy:
+        yield f"Each side's own error, in units of {short(acceptance.dtype)}'s roundoff; one rounding is 0.4:"
+
+
+def _within_parents(acceptance: Acceptance) -> Iterator[str]:
+    if paths := acceptance.within_parents:
+        examples = ", ".join(paths[:NAMED]) + ", ..." * (len(paths) > NAMED)
+        yield f"Judged as part of the module around them: {count(len(paths), 'module')} ({examples})."
+
+
+def accuracy_table(result: Result, limit: int) -> list[tuple[str, ...]]:
+    acceptance = result.acceptance
+    if acceptance is None or acceptance.dtype is None or not acceptance.accuracy:
+        return []
+    unit = epsilon(acceptance.dtype) / 2
+    rows = []
+    for one in acceptance.accuracy[:limit]:
+        alike = max(one.errors) <= 1.1 * min(one.errors)
+        worse = "" if alike else result.sides[one.errors[1] > one.errors[0]]
+        errors = (f"{error / unit:.2f}" for error in one.errors)
+        rows.append((one.kind, str(one.modules), *errors, worse, f"{one.reach:.0%}"))
+    return [("kind of module", "count", *result.sides, "worse", "of its limit"), *rows]
+
+
+def _percent(share: float) -> str:
+    return f"{share * 100:.2g}%" if share < 1 else f"{share:.0%}"
