@@ -105,8 +105,7 @@ _ON_OMNI = Implementation(
     match_rounding=_match_omni,
     differences={
         "patch_embedding": "vLLM-Omni embeds patches with a matrix product, and diffusers with a convolution.",
-        "blocks.*": _STAYS_NARROW,
-        "norm_out": _STAYS_NARROW,
+        **dict.fromkeys(("blocks.?", "blocks.??", "blocks.*.norm?", "blocks.*.attn1", "norm_out"), _STAYS_NARROW),
     },
     recipe=_RECIPE,
 )

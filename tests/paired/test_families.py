@@ -78,3 +78,11 @@ def test_a_package_adds_a_family(tmp_path, target, said):
     code = "from paritycheck.families.registry import family_of; print(family_of('x.MyDiT').name)"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert said in (done.stdout if target == "MINE" else done.stderr)
+
+
+def test_a_file_holds_on_every_engine_over_what_its_base_says_of_each(add):
+    add('name = "tuned"\nbase = "qwen-image"\nincomparable = ["extra"]')
+    family = family_of("QwenImageTransformer2DModel")
+    assert family.on("sglang").input_scales == {"timestep": 1000}
+    assert (family.on("vllm-omni").input_scales, family.on("vllm-omni").incomparable) == ({}, ("extra",))
+    assert family_of("FluxTransformer2DModel").on("vllm-omni") is None

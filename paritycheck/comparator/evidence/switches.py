@@ -81,8 +81,8 @@ def _known_arithmetic(symptom: UnequalRoot, left: Layout, right: Layout) -> Iter
     if family is None or engine_of(left) is not None or unit.left.module is None:
         return
     known = next((text for glob, text in family.differences.items() if fnmatchcase(unit.path, glob)), None)
-    lora = unit.right.module and unit.right.module.lora
-    if lora and lora.state == "active" and engine_of(right) == VLLM_OMNI:
+    up = unit.right.weights.get("lora_B")
+    if up and not up.facts.zero and engine_of(right) == VLLM_OMNI:
         known = _ACCUMULATES
     # A module with a forward of its own has been changed already.
     if known and family.match_rounding and "forward" not in unit.left.module.settings:
