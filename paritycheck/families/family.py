@@ -62,23 +62,8 @@ class Replay:
 
 @dataclass(frozen=True, kw_only=True)
 class Implementation:
-    """One engine's version of a family's DiT. On that engine, each field takes the place of the family's own."""
+    """How an engine's version of a DiT relates to diffusers', and what a trainer needs to match it."""
 
-    policy: Mapping[str, str] = field(default_factory=dict)
-    autocast: bool = False
-    renames: tuple[tuple[str, str], ...] = ()
-    incomparable: tuple[str, ...] = ()
-    input_scales: Mapping[str, float] = field(default_factory=dict)
-    match_rounding: Callable[[Any], None] | None = None
-    differences: Mapping[str, str] = field(default_factory=dict)
-    recipe: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    name: str
-    # Unqualified names of the DiT's classes, in diffusers and in the engine.
-    classes: tuple[str, ...]
     # Defaults for the keys latents, cond and timestep; a missing key is "none".
     policy: Mapping[str, str] = field(default_factory=dict)
     # Whether the trainer runs the DiT under autocast in half precision.
@@ -95,9 +80,18 @@ class Family:
     differences: Mapping[str, str] = field(default_factory=dict)
     # Defaults of the family's recipes, shaped like a recipe file.
     recipe: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family(Implementation):
+    """The fields of Implementation describe sglang's DiT, and that of any engine which `engines` does not list."""
+
+    name: str
+    # Unqualified names of the DiT's classes, in diffusers and in the engine.
+    classes: tuple[str, ...]
     # None for a family that is only compared, and has no built-in run.
     replay: Replay | None = None
-    # The engines that the fields above do not describe, by name. None for one that the family knows nothing of.
+    # By an engine's name, what takes the place of those fields on it. None where the family knows nothing of its DiT.
     engines: Mapping[str, Implementation | None] = field(default_factory=dict)
 
     def on(self, engine: str) -> Family | None:

@@ -15,7 +15,7 @@ from paritycheck.textfiles import read_toml, unknown_key
 
 PolicyKey = Literal["latents", "cond", "timestep"]
 PolicyValue = Literal["none", "default", "fp32", "bf16", "fp16"]
-Described = TypeVar("Described", Family, Implementation)
+Described = TypeVar("Described", bound=Implementation)
 
 
 class _File(msgspec.Struct, frozen=True, kw_only=True):

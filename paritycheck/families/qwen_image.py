@@ -161,6 +161,7 @@ _RECIPE = {
 }
 _ON_OMNI = Implementation(
     policy={"latents": "default"},
+    autocast=False,
     match_rounding=_match_omni,
     differences={
         "*.attn.norm_*": "vLLM-Omni's RMSNorm rounds once, and diffusers' also before its weight.",

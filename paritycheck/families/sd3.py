@@ -74,6 +74,7 @@ _RECIPE = {"rollout": {"height": 128, "width": 128}}
 _ON_OMNI = Implementation(
     # Its pipeline rounds the timestep to the DiT's dtype.
     policy={"latents": "default", "timestep": "default"},
+    autocast=False,
     match_rounding=_match_omni,
     differences={
         "transformer_blocks.*.attn": "vLLM-Omni attends over [text, image] and diffusers over [image, text], "

@@ -102,6 +102,7 @@ _STAYS_NARROW = (
 )
 _ON_OMNI = Implementation(
     policy={"latents": "default"},
+    autocast=False,
     match_rounding=_match_omni,
     differences={
         "patch_embedding": "vLLM-Omni embeds patches with a matrix product, and diffusers with a convolution.",

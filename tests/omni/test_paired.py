@@ -96,3 +96,17 @@ def test_other_families_have_parity_and_diffusers_names(bench, recipe, plants):
                 f"train.plugin=omni_plants:{plant}", "rollout.count=1", f"seed={seed}"
             ).findings
             assert (finding.cause, finding.site) == ("weight-value", site)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_sd3_has_parity_in_the_other_dtypes(bench, dtype):
+    with bench(f"sd3-{dtype}", *SMALL, "rollout.steps=4", "rollout.sde_steps=1") as running:
+        assert running.compare().verdict == "parity"
+
+
+def test_cache_dit_is_skipped_work_and_its_switch_is_named(bench):
+    eager = "engine.args.cache_config={residual_diff_threshold=10.0, max_warmup_steps=2}"
+    with bench("sd3-bf16", *SMALL, "rollout.count=1", "engine.args.cache_backend=cache_dit", eager) as running:
+        (finding,) = running.compare().findings
+    assert (finding.cause, finding.site, finding.confidence) == ("skipped", "transformer_blocks.1", "confirmed")
+    assert 'cache_backend="none"' in finding.fix
