@@ -24,8 +24,13 @@ Cause = Literal[
     "log-prob",
     "skipped",
     "token-order",
+    "skipped",
+    "token-order",
     "unknown",
 ]
+# What an entry of the ledger does to the verdict. A judged tensor decides by its bits.
+Effect = Literal["judged", "excused", "doubt", "fault"]
+
 DEFAULT_CLIP_RANGE = 1e-4
 # What `--accept` takes besides causes.
 ROUNDING = "rounding"
@@ -34,8 +39,21 @@ PASSES: tuple[Verdict, ...] = ("parity", "equivalent")
 
 
 @dataclass(frozen=True, kw_only=True)
+class LedgerEntry:
+    """The rows, steps or sites of one side that share a disposition. docs/verdict.md lists the dispositions."""
+
+    # None for what concerns the capture as a whole.
+    side: str | None
+    what: Literal["row", "step", "site", "capture"]
+    disposition: str
+    effect: Effect
+    count: int
+    evidence: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Rows:
-    """`paired` counts judged rows. `not_judged` is the sum of the four counts after it."""
+    """`paired` counts judged rows. `not_judged` is the sum of the six counts after it."""
 
     paired: int = 0
     unpaired_train: int = 0
@@ -44,6 +62,9 @@ class Rows:
     off_policy: int = 0
     in_doubt: int = 0
     left_out: int = 0
+    # Passes without grad that replay no rollout, such as a warm-up or an evaluation.
+    stray: int = 0
+    ignored: int = 0
     # Among unpaired_train: rows with several possible partners.
     ambiguous: int = 0
     rollout: int = 0
@@ -139,7 +160,7 @@ class EntryDtype:
 
 @dataclass(frozen=True, kw_only=True)
 class Gap:
-    """Log-prob metrics, under miles_diffusion's names. The last three split the gap, each as a mean magnitude."""
+    """Log-prob metrics, under miles_diffusion's names. Three of the rest split the gap, as mean magnitudes."""
 
     samples: int
     log_prob_mean_abs_diff: float
@@ -153,6 +174,8 @@ class Gap:
     model_error: float | None = None
     latent_rounding: float | None = None
     formula_rounding: float | None = None
+    # The share of samples that the rounding of the next latent would clip on its own.
+    latent_clipfrac: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -311,7 +334,7 @@ class Result:
     # Reasons why a pass cannot be claimed.
     doubts: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    # Figures that look better than they are. They never change the verdict.
+    # What may spoil training though the bits agree. Only under `strict` do they change the verdict.
     warnings: tuple[str, ...] = ()
     waivers: tuple[WaiverUse, ...] = ()
     # The narrowest waivers that would let the unequal sites pass.
@@ -319,6 +342,11 @@ class Result:
     acceptance: Acceptance | None = None
     standard: StandardCheck | None = None
     metrics: tuple[Series, ...] = ()
+    # Every captured row, step and site. For dumps, `failures` and `doubts` are its entries with those effects.
+    ledger: tuple[LedgerEntry, ...] = ()
+    # Where the capture ended, if the run may have gone on.
+    stopped: str | None = None
+    strict: bool = False
 
     @property
     def verdict(self) -> Verdict:

@@ -1,17 +1,15 @@
-"""What a result says in words: its coverage, its notes, and why it failed or could not be reached."""
+"""The notes of a result: what was inferred, and what the capture could not see."""
 
 from collections.abc import Sequence
 
 from paritycheck.comparator.matching.assembly import Assembled
 from paritycheck.comparator.matching.groups import Group
-from paritycheck.comparator.matching.plan import is_engine
+from paritycheck.comparator.matching.implementations import differ, families_on
 from paritycheck.comparator.pairing.samples import Step
 from paritycheck.comparator.pairing.sides import Sides
-from paritycheck.comparator.pairing.steps import StepPair
+from paritycheck.comparator.pairing.timeline import updates_by_hand
 from paritycheck.dump.reader import Dump
 from paritycheck.dump.sites import DRAWN, NEXT
-from paritycheck.families.registry import family_of
-from paritycheck.result import Coverage
 
 
 def capture_notes(dumps: Sequence[Dump], split: Sequence[Sides]) -> tuple[str, ...]:
@@ -19,11 +17,12 @@ def capture_notes(dumps: Sequence[Dump], split: Sequence[Sides]) -> tuple[str, .
     notes = [note for folder in folders for note in folder.notes]
     if inferred := sum(sides.inferred_calls for sides in split):
         notes.append(
-            f"The rollout side was inferred: {inferred} calls without "
-            "grad in the trainer's process sample trajectories."
+            f"The rollout side was inferred: {inferred} calls without grad go down the timesteps, and make new latents."
         )
-    if capped := sum(folder.capped for folder in folders):
-        notes.append(f"The byte budget ended the capture of {capped} processes early. Later calls were not seen.")
+    models = {(e.folder, e.record.instance) for sides in split for e in sides.events["train"] if e.record.grad}
+    stepped = {folder for folder in folders if any(event.record.kind == "update" for event in folder.events)}
+    if by_hand := max((len(updates_by_hand(*model)) for model in models if model[0] not in stepped), default=0):
+        notes.append(f"No optimizer was seen, so {by_hand} changes of the trainer's weights were taken for updates.")
     if (fraction := min(folder.process.row_fraction for folder in folders)) < 1:
         notes.append(f"A row filter kept {fraction:.3g} of the rows.")
     if patterns := sorted({pattern for folder in folders for pattern in folder.process.site_filter}):
@@ -46,7 +45,7 @@ def judging_notes(sides: tuple[str, str], groups: Sequence[Group], steps: Sequen
                 f"The {side} calls were put together from {ranks} ranks, and their replicas checked against each other."
             )
     left, right = pairs[0].left.event.layout, pairs[0].right.event.layout
-    if is_engine(left) != is_engine(right) and not (family_of(left.model) or family_of(right.model)):
+    if differ(left, right) and not families_on(left, right):
         notes.append(
             f"No family describes {left.model.rpartition('.')[2]}: "
             "sites were matched by names, weights and equal digests."
@@ -55,18 +54,3 @@ def judging_notes(sides: tuple[str, str], groups: Sequence[Group], steps: Sequen
     if sides[0] == "train" and any(a and b and a.digest != b.digest for a, b in stored):
         notes.append("The engine rounds each next latent after scoring it, so even a perfect run has a log-prob gap.")
     return tuple(notes)
-
-
-def coverage(groups: Sequence[Group], step_pairs: Sequence[StepPair]) -> Coverage:
-    plans = {group.plan: group.pairs[0] for group in groups}
-    events = [row.event for pair in plans.values() for row in (pair.left, pair.right)]
-    sharded = dict.fromkeys(site for event in events if isinstance(event, Assembled) for site in event.unjoined)
-    left, right = (
-        tuple(dict.fromkeys(s for plan in plans for s in plan.one_sided[i] if s not in sharded)) for i in (0, 1)
-    )
-    return Coverage(
-        one_sided=(left, right),
-        incomparable=tuple(dict.fromkeys(site for plan in plans for site in plan.incomparable)),
-        sharded=tuple(sharded),
-        step_observed=any(pair.compared for pair in step_pairs),
-    )

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.warnings import warnings, where_it_stopped
+from paritycheck.comparator.judging.stage import Judgement
 from paritycheck.comparator.judging.tally import totals
 from paritycheck.comparator.matching.groups import Group
+from paritycheck.comparator.pairing.dispositions import Disposition
 from paritycheck.comparator.pairing.steps import StepPair
-from paritycheck.comparator.remarks import capture_notes, coverage, judging_notes
+from paritycheck.comparator.remarks import capture_notes, judging_notes
 from paritycheck.dump.sites import LATENT, TIMESTEP, is_input
 from paritycheck.numerics.distances import heat_map
 from paritycheck.result import EntryDtype, Finding, HeatMap, Result, Rows, Site
@@ -17,38 +21,55 @@ from paritycheck.result import EntryDtype, Finding, HeatMap, Result, Rows, Site
 
 def summarise(case: Case, findings: tuple[Finding, ...]) -> Result:
     judgement = case.judgement
-    matching, sites = judgement.matching, judgement.sites
-    pairing, partners = matching.pairing, matching.pairing.partners
+    matching, sites, ledger = judgement.matching, judgement.sites, judgement.ledger
+    pairing = matching.pairing
     dumps = [sides.dump for sides in pairing.split]
-    rows = Rows(
-        paired=len(matching.pairs),
-        unpaired_train=len(partners.unpaired) + len(partners.unpaired_right),
-        not_judged=partners.reference + partners.off_policy + len(matching.unsettled) + partners.left_out,
-        reference=partners.reference,
-        off_policy=partners.off_policy,
-        in_doubt=len(matching.unsettled),
-        left_out=partners.left_out,
-        ambiguous=sum(bool(match.candidates) for _, match in partners.unpaired),
-        rollout=len(pairing.rows[1]),
-        warm_up=sum(sides.warm_up_rows for sides in pairing.split),
+    result = Result(
+        sides=pairing.sides,
+        paths=tuple(str(dump.path) for dump in dumps),
+        rows=_rows(judgement),
+        ledger=ledger.entries,
+        failures=ledger.reasons("fault"),
+        doubts=ledger.reasons("doubt"),
+        findings=findings,
+        stopped=where_it_stopped(case),
+        notes=capture_notes(dumps, pairing.split),
     )
-    paths, notes = tuple(str(dump.path) for dump in dumps), capture_notes(dumps, pairing.split)
-    result = Result(sides=pairing.sides, paths=paths, rows=rows, notes=notes, doubts=judgement.doubts)
     if not matching.pairs:
         return result
-    first = _first_divergence(sites, pairing.training)
     return replace(
         result,
         tensors=totals(sites),
-        first_divergence=first or next((finding.site for finding in findings), None),
+        first_divergence=_first_divergence(sites, pairing.training) or next((found.site for found in findings), None),
         entry_dtypes=_entry_dtypes(matching.groups),
         sites=sites,
-        findings=findings if first or judgement.failures else (),
         log_prob=case.log_prob,
         heat_map=_heat_map(sites, matching.groups, judgement.step_pairs),
-        coverage=coverage(matching.groups, judgement.step_pairs),
-        failures=judgement.failures,
-        notes=(*notes, *judging_notes(pairing.sides, matching.groups, pairing.steps[1])),
+        coverage=judgement.coverage,
+        warnings=warnings(case),
+        notes=(*result.notes, *judging_notes(pairing.sides, matching.groups, pairing.steps[1])),
+    )
+
+
+def _rows(judgement: Judgement) -> Rows:
+    pairing, count = judgement.matching.pairing, partial(judgement.ledger.count, "row")
+    train = pairing.sides[0] if pairing.training else None
+    not_judged = {
+        "reference": count(Disposition.REFERENCE, Disposition.SWAPPED, side=train),
+        "off_policy": count(Disposition.OFF_POLICY),
+        "in_doubt": count(Disposition.ORDER_IN_DOUBT, Disposition.BUDGET_IN_DOUBT),
+        "left_out": count(Disposition.LEFT_OUT),
+        "stray": count(Disposition.STRAY, Disposition.STRAY_IN_DOUBT),
+        "ignored": count(Disposition.IGNORED, side=train),
+    }
+    return Rows(
+        paired=len(judgement.matching.pairs),
+        unpaired_train=count(Disposition.UNPAIRED, Disposition.PARTNER_IN_DOUBT),
+        not_judged=sum(not_judged.values()),
+        ambiguous=sum(bool(match.candidates) for _, match in pairing.partners.unpaired),
+        rollout=len(pairing.rows[1]),
+        warm_up=count(Disposition.WARM_UP),
+        **not_judged,
     )
 
 

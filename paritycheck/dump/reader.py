@@ -150,6 +150,8 @@ class Folder:
     events: list[Event] = field(default_factory=list)
     # How to make the values that are in no file, such as those put together from shards.
     assembled: dict[int, Callable[[], np.ndarray]] = field(default_factory=dict)
+    # The numbers of the train calls whose rollout the other side's windows did not capture.
+    missed: set[int] = field(default_factory=set)
     _weights: dict[str, tuple[Weight, ...]] = field(default_factory=dict)
     _recent: dict[Path, TensorFile] = field(default_factory=dict)
 

@@ -131,6 +131,13 @@ def fit_scale(target: np.ndarray, values: np.ndarray) -> float:
         return float(np.real(np.vdot(b, a) / np.vdot(b, b)))
 
 
+def least_squares(columns: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The weight of each column in the target; NaN where either is not finite."""
+    if not (np.isfinite(columns).all() and np.isfinite(target).all()):
+        return np.full(columns.shape[1], np.nan)
+    return np.linalg.lstsq(columns, target, rcond=None)[0]
+
+
 def relative_distance(left: np.ndarray, right: np.ndarray) -> float:
     """The norm of the difference over the larger norm; infinite where a NaN is in the way."""
     a, b = widen(left).reshape(-1), widen(right).reshape(-1)

@@ -147,7 +147,7 @@ class Lab:
             for step in range(STEPS):
                 timestep = side.sigmas[step : step + 1] * 1000
                 output = side.predict(latent, timestep, [cond])
-                noise = torch.randn(latent.shape, generator=generator)
+                noise = torch.randn(latent.shape, generator=None if self.one_model else generator)
                 arguments = side.sigmas, output, torch.tensor([step]), latent, side.noise_level
                 drawn, log_prob, _, _ = sde_step(*arguments, variant=side.variant, noise=noise)
                 row = {"latent": latent, "timestep": timestep, "cond": cond, "step": step, "old": log_prob}

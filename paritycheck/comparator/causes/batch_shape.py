@@ -7,8 +7,8 @@ from paritycheck.comparator.evidence.symptoms import (
     UnequalRoot,
 )
 from paritycheck.comparator.evidence.views import Half
+from paritycheck.comparator.pairing.branches import is_joint
 from paritycheck.comparator.pairing.rows import rows_of
-from paritycheck.comparator.pairing.samples import is_joint
 from paritycheck.result import Finding
 
 

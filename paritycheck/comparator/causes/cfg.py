@@ -8,7 +8,6 @@ from itertools import product
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, rounding_level, size_of
-from paritycheck.comparator.evidence.log_probs import guidance_weights
 from paritycheck.comparator.evidence.symptoms import (
     MissingBranches,
     Symptom,
@@ -21,7 +20,7 @@ from paritycheck.dump.sites import (
     GUIDED,
     OUTPUT,
 )
-from paritycheck.numerics.casts import relative_distance, round_numbers
+from paritycheck.numerics.casts import least_squares, relative_distance, round_numbers
 from paritycheck.numerics.dtypes import cast, same_bits, short, widen
 from paritycheck.result import Cause, Finding
 
@@ -74,7 +73,7 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
         summary = "The DiT outputs are equal, and what the step is given differs."
         return _finding("unknown", summary, False, size_of(*guided)) if outputs_equal else None
     matrices = [np.stack([widen(one) for one in side], axis=1) for side in branches]
-    weights = [guidance_weights(matrix, widen(values)) for matrix, values in zip(matrices, guided, strict=True)]
+    weights = [least_squares(matrix, widen(values)) for matrix, values in zip(matrices, guided, strict=True)]
     named = [pair.right.record.branch for pair in pairs]
     positive = named.index("positive") if set(named) == {"positive", "negative"} else int(np.argmax(weights[1]))
     scales = [float(one[positive]) for one in weights]

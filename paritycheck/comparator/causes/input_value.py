@@ -91,6 +91,7 @@ def _unpaired(case: Case, side: int, rows: Sequence[DumpRow]) -> Finding:
         fix=(
             f"Check that every {case.sides[1 - side]} process was captured, "
             "and that the latents are passed on unchanged."
+            + (' If this pass replays no rollout, put it inside `with paritycheck.label("ignore")`.' * case.is_training)
         ),
         evidence=(_where(rows[0]),),
     )

@@ -10,6 +10,7 @@ from paritycheck.comparator.causes import (
     input_value,
     kernel,
     latent_rounding,
+    log_prob,
     lora_merge,
     lora_missing,
     lora_scale,
@@ -18,11 +19,14 @@ from paritycheck.comparator.causes import (
     randomness,
     replicas,
     schedule,
+    skipped,
+    token_order,
     unknown,
     weight_cast,
     weight_value,
 )
 from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.switches import name_switches
 from paritycheck.comparator.evidence.symptoms import Symptom
 from paritycheck.result import Finding
 
@@ -33,6 +37,8 @@ CAUSES: tuple[Callable[[Case, Symptom], Finding | None], ...] = (
     cfg.explain,
     schedule.explain,
     latent_rounding.explain,
+    log_prob.explain,
+    token_order.explain,
     input_value.explain,
     compute_dtype.explain,
     lora_missing.explain,
@@ -40,6 +46,7 @@ CAUSES: tuple[Callable[[Case, Symptom], Finding | None], ...] = (
     lora_merge.explain,
     weight_cast.explain,
     weight_value.explain,
+    skipped.explain,
     randomness.explain,
     replicas.explain,
     batch_shape.explain,
@@ -49,4 +56,5 @@ CAUSES: tuple[Callable[[Case, Symptom], Finding | None], ...] = (
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
-    return next(filter(None, (cause(case, symptom) for cause in CAUSES)), None)
+    finding = next(filter(None, (cause(case, symptom) for cause in CAUSES)), None)
+    return finding and name_switches(case, symptom, finding)

@@ -6,17 +6,21 @@ import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, held_in_half, rounding_level, size_of
 from paritycheck.comparator.evidence.symptoms import (
+    OtherStepSettings,
     Symptom,
     UnequalInput,
     UnequalStep,
 )
 from paritycheck.comparator.evidence.views import View
+from paritycheck.comparator.judging.steps import other_settings
 from paritycheck.comparator.pairing.rows import timestep_of
 from paritycheck.comparator.pairing.steps import StepPair, values_of
-from paritycheck.dump.sites import GUIDED, MEAN, SAMPLE, SIGMAS, STD, is_timestep
+from paritycheck.dump.sites import GUIDED, LOG_PROB, MEAN, SAMPLE, SIGMAS, STD, is_timestep
 from paritycheck.numerics.casts import relate, relative_distance
 from paritycheck.numerics.dtypes import short, widen
 from paritycheck.result import Confidence, Finding
+
+_SETTINGS = {"sde_type": "step type", "noise_level": "noise level", "guidance_scale": "guidance scale"}
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -25,12 +29,25 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
             return _timestep(case, view, index)
         case UnequalStep(step, site) if site in (SIGMAS, STD, MEAN):
             return {SIGMAS: _sigmas, STD: _std, MEAN: _mean}[site](case, step)
+        case OtherStepSettings(step):
+            return _settings(case, step)
     return None
 
 
 def _finding(site: str, summary: str, fix: str, confirmed: bool, evidence: tuple[str, ...] = ()) -> Finding:
     confidence: Confidence = "confirmed" if confirmed else "likely"
     return Finding(cause="schedule", site=site, confidence=confidence, summary=summary, fix=fix, evidence=evidence)
+
+
+def _settings(case: Case, step: StepPair) -> Finding:
+    name, values = next(iter(other_settings(step).items()))
+    summary = f"The {_SETTINGS.get(name, name)} is {case.both(*values)}."
+    fix = f"Give the {case.sides[0]} step the {case.sides[1]}'s {name}, {values[1]}."
+    if name == "guidance_scale":
+        return Finding(cause="cfg", site=GUIDED, confidence="confirmed", summary=summary, fix=fix)
+    if name == "log_prob_no_const":
+        return Finding(cause="log-prob", site=LOG_PROB, confidence="confirmed", summary=summary, fix=fix)
+    return _finding(STD, summary, fix, True)
 
 
 def _sigmas(case: Case, step: StepPair) -> Finding:
@@ -89,7 +106,7 @@ def fit_shift(table: np.ndarray) -> float | None:
 
 def _std(case: Case, step: StepPair) -> Finding:
     fix = "Score the step with the rollout's step type, noise level and window of SDE steps."
-    ours, theirs = step.left.event.layout.arguments, step.right.event.layout.arguments
+    theirs = step.right.event.layout.arguments
     if theirs.get("sde_type") == "ode":
         return _finding(
             STD,
@@ -97,9 +114,9 @@ def _std(case: Case, step: StepPair) -> Finding:
             fix,
             True,
         )
-    for name, words in (("sde_type", "step type"), ("noise_level", "noise level")):
-        if name in ours and name in theirs and ours[name] != theirs[name]:
-            return _finding(STD, f"The {words} is {case.both(ours[name], theirs[name])}.", fix, True)
+    for name, settings in other_settings(step).items():
+        if name in ("sde_type", "noise_level"):
+            return _finding(STD, f"The {_SETTINGS[name]} is {case.both(*settings)}.", fix, True)
     values, raw = step.values(STD), values_of(step.left, STD)
     if values is None or raw is None or not values[0].size == values[1].size == 1:
         return _finding(STD, "The noise std differs.", fix, False)

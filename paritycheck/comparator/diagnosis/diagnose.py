@@ -1,24 +1,30 @@
 """Turn unequal tensors into findings: one for each independent cause, the most important first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from paritycheck.comparator.causes.registry import explain
-from paritycheck.comparator.diagnosis.leads import BEFORE_THE_DIT, MAX_EXAMINED, Lead, importance, merge
+from paritycheck.comparator.diagnosis.leads import AFTER_THE_DIT, BEFORE_THE_DIT, MAX_EXAMINED, Lead, importance, merge
 from paritycheck.comparator.diagnosis.rows import examine_row
 from paritycheck.comparator.diagnosis.steps import examine_steps
 from paritycheck.comparator.evidence.case import Case, load_both
 from paritycheck.comparator.evidence.symptoms import (
     AmbiguousRows,
+    LogProbGaps,
     MissingBranches,
+    OtherStepSettings,
+    ReplicasDisagree,
     Symptom,
     UnpairedRows,
 )
 from paritycheck.comparator.evidence.views import View
+from paritycheck.comparator.judging.stage import Judgement
+from paritycheck.comparator.judging.steps import other_settings
 from paritycheck.comparator.matching.groups import Group
+from paritycheck.comparator.pairing.dispositions import Disposition
 from paritycheck.comparator.pairing.rows import Pair
 from paritycheck.comparator.pairing.steps import StepPair
 from paritycheck.dump.sites import (
@@ -27,6 +33,9 @@ from paritycheck.dump.sites import (
     is_output,
 )
 from paritycheck.result import Finding
+
+# A step has fewer sites than this.
+_AFTER_ITS_TENSORS = 1000
 
 
 def diagnose(case: Case) -> tuple[Finding, ...]:
@@ -41,21 +50,31 @@ def diagnose(case: Case) -> tuple[Finding, ...]:
         step_pairs = [step for step in step_pairs if step.step <= parted and not _only_scores(step)]
     leads = _row_leads(case, unequal, parted)
     leads += examine_steps(case, step_pairs, tainted, bool(partners.missing_branches))
-    absences: list[tuple[Symptom, float, bool | None]] = []
-    if partners.missing_branches:
-        absences.append((MissingBranches(partners.missing_branches), BEFORE_THE_DIT, True))
-    if ambiguous := [(row, match) for row, match in partners.unpaired if match.candidates]:
-        absences.append((AmbiguousRows(ambiguous), BEFORE_THE_DIT, True))
-    lone = [row for row, match in partners.unpaired if not match.candidates], partners.unpaired_right
-    absences += [
-        (UnpairedRows(side, rows), math.inf, None) for side, rows in enumerate(lone) if rows and parted == math.inf
-    ]
-    leads += [
-        Lead.of(finding, position, reaches)
-        for symptom, position, reaches in absences
-        if (finding := explain(case, symptom))
-    ]
+    for symptom, position, reaches in _faults(case.judgement, parted < math.inf):
+        leads += [Lead.of(finding, position, reaches)] if (finding := explain(case, symptom)) else []
     return merge(leads)
+
+
+def _faults(judgement: Judgement, parted: bool) -> Iterator[tuple[Symptom, float, bool | None]]:
+    """The ledger's faults, each with its place among the findings and whether it reaches the DiT's output."""
+    partners, rows = judgement.matching.pairing.partners, judgement.rows
+    if missing := [
+        (pair, row) for pair, row in partners.missing_branches if rows[pair.left] is Disposition.MISSING_BRANCH
+    ]:
+        yield MissingBranches(missing), BEFORE_THE_DIT, True
+    unpaired = [(row, match) for row, match in partners.unpaired if rows[row] is Disposition.UNPAIRED]
+    if ambiguous := [(row, match) for row, match in unpaired if match.candidates]:
+        yield AmbiguousRows(ambiguous), BEFORE_THE_DIT, True
+    left = [row for row, match in unpaired if not match.candidates]
+    for side, lone in enumerate((left, [row for row in partners.unpaired_right if rows[row] is Disposition.UNPAIRED])):
+        if lone and not parted:
+            yield UnpairedRows(side, lone), math.inf, None
+    if partners.disagreeing:
+        yield ReplicasDisagree(partners.disagreeing), AFTER_THE_DIT - 1, True
+    if step := next(filter(other_settings, judgement.step_pairs), None):
+        yield OtherStepSettings(step), AFTER_THE_DIT + _AFTER_ITS_TENSORS, None
+    if judgement.unexplained:
+        yield LogProbGaps(judgement.unexplained), AFTER_THE_DIT + _AFTER_ITS_TENSORS + 1, None
 
 
 def _output_unequal(group: Group) -> bool:

@@ -46,7 +46,8 @@ def examine_row(case: Case, view: View) -> list[Lead]:
                 # Under another compute dtype every weight is another cast; that is the same finding.
                 if not (other_dtype and lead.finding.cause == "weight-cast"):
                     explained.add(unit.path)
-                    leads.append(lead)
+                    # Skipped work outranks any rounding that came before it.
+                    leads.append(replace(lead, position=0) if lead.finding.cause == "skipped" else lead)
     for disagreement in _disagreeing_ranks(case, view, explained):
         leads += _leads(case, disagreement, 0, reaches)
     if other_dtype:

@@ -65,7 +65,7 @@ class Case:
 
 def gather(judgement: Judgement, clip_range: float) -> Case:
     pairing = judgement.matching.pairing
-    log_prob = observed(judgement.step_pairs, clip_range)
+    log_prob = observed(judgement.step_pairs, {gap.pair for gap in judgement.unexplained}, clip_range)
     if log_prob is None and pairing.training:
         log_prob = derived(judgement.matching.pairs, pairing.partners.branches, pairing.steps[1], clip_range)
     return Case(

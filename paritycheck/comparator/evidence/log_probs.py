@@ -1,21 +1,20 @@
 """What the differences cost in training: the log-prob gap, and where it comes from."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from paritycheck.comparator.judging.log_probs import densities_of, log_prob_of, stored_next, wide
 from paritycheck.comparator.pairing.rows import DumpRow, Pair
 from paritycheck.comparator.pairing.samples import Step
-from paritycheck.comparator.pairing.steps import StepPair, steps_by_row, used_sigmas, values_of
-from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, OUTPUT, STD
+from paritycheck.comparator.pairing.steps import StepPair, steps_by_row, used_sigmas
+from paritycheck.dump.sites import DRAWN, GUIDED, MEAN, NEXT, OUTPUT
+from paritycheck.numerics.casts import least_squares
 from paritycheck.numerics.dtypes import widen
+from paritycheck.numerics.sde import Density, mean_slope
 from paritycheck.result import Gap, LogProb, StepGap
-
-# The log-prob of a next latent, given the mean.
-Density = Callable[[np.ndarray, np.ndarray], float]
 
 
 @dataclass
@@ -44,21 +43,28 @@ class _Transition:
     density: Density
 
 
-def observed(step_pairs: Sequence[StepPair], clip_range: float) -> LogProb | None:
+def observed(step_pairs: Sequence[StepPair], faulty: Collection[StepPair], clip_range: float) -> LogProb | None:
     samples = []
     with np.errstate(all="ignore"):
         for pair in step_pairs:
-            new, old = _number(pair.left, LOG_PROB), _number(pair.right, LOG_PROB)
+            new, old = log_prob_of(pair.left), log_prob_of(pair.right)
             if new is None or old is None:
                 continue
             engine = _transition(pair.right)
-            guided, mean, scored = (_wide(pair.left, site) for site in (GUIDED, MEAN, NEXT))
+            guided, mean, scored = (wide(pair.left, site) for site in (GUIDED, MEAN, NEXT))
             if engine is None or guided is None or mean is None or not guided.size == mean.size == engine.mean.size:
-                samples.append(_Sample(pair.step, new - old))
+                rounded = _only_rounded(pair) and pair not in faulty
+                samples.append(_Sample(pair.step, new - old, latent=new - old if rounded else None))
             else:
                 scored = scored if scored is not None and scored.size == mean.size else engine.stored
                 samples.append(_sample(pair.step, engine, guided, mean, scored, new))
         return _summary(samples, clip_range, derived=False)
+
+
+def _only_rounded(pair: StepPair) -> bool:
+    """Whether the two steps differ in nothing but the rounding of the next latent."""
+    scored, drawn = pair.left.site(NEXT), pair.right.site(DRAWN) or pair.right.site(NEXT)
+    return NEXT in pair.compared and not pair.unequal and bool(scored and drawn and scored.digest != drawn.digest)
 
 
 def derived(
@@ -84,11 +90,12 @@ def _derive(pairs: Sequence[Pair], branches: dict[DumpRow, list[DumpRow]], steps
             continue
         theirs = _outputs([pair_of[row].right for row in rows], engine.guided.size)
         ours = _outputs([pair_of[row].left for row in rows], engine.guided.size)
-        slope = _mean_slope(step, engine.std)
-        if ours is None or theirs is None or slope is None:
+        if ours is None or theirs is None or (sigmas := used_sigmas(step)) is None:
             continue
+        sigma, following = widen(sigmas)
+        slope = mean_slope(step.event.layout.arguments.get("sde_type"), sigma, following, engine.std)
         # Only the change is carried through the formulas, so equal outputs give exactly the engine's mean.
-        change = (ours - theirs) @ guidance_weights(theirs, engine.guided)
+        change = (ours - theirs) @ least_squares(theirs, engine.guided)
         mean = engine.mean + slope * change
         new = engine.density(engine.stored, mean)
         yield _sample(pair_of[rows[0]].step, engine, engine.guided + change, mean, engine.stored, new)
@@ -100,58 +107,16 @@ def _outputs(rows: Sequence[DumpRow], size: int) -> np.ndarray | None:
     return np.stack(columns, axis=1) if len(columns) == len(rows) else None
 
 
-def guidance_weights(branches: np.ndarray, guided: np.ndarray) -> np.ndarray:
-    """The weight of each branch (a column) in the guided output."""
-    if not (np.isfinite(branches).all() and np.isfinite(guided).all()):
-        return np.full(branches.shape[1], np.nan)
-    return np.linalg.lstsq(branches, guided, rcond=None)[0]
-
-
-def _mean_slope(step: Step, std: float) -> float | None:
-    """How the step's mean moves with the guided output."""
-    if (sigmas := used_sigmas(step)) is None:
-        return None
-    sigma, following = widen(sigmas)
-    if step.event.layout.arguments.get("sde_type") == "cps":
-        return float(-sigma * (1 - following) + (1 - sigma) * np.sqrt(max(following**2 - std**2, 0.0)))
-    dt = following - sigma
-    return float((1 + std**2 / -dt * (1 - sigma) / (2 * sigma)) * dt)
-
-
-def _number(step: Step, site: str) -> float | None:
-    values = values_of(step, site)
-    return None if values is None or values.size != 1 else float(values[0])
-
-
-def _wide(step: Step, site: str) -> np.ndarray | None:
-    values = values_of(step, site)
-    return None if values is None else widen(values)
-
-
 def _transition(step: Step) -> _Transition | None:
-    log_prob, std = _number(step, LOG_PROB), _number(step, STD)
-    if log_prob is None or not std or (stored := _wide(step, NEXT)) is None:
+    log_prob, candidates = log_prob_of(step), densities_of(step)
+    if log_prob is None or not candidates or (stored := stored_next(step)) is None:
         return None
-    guided, mean, drawn = (_wide(step, site) for site in (GUIDED, MEAN, DRAWN))
-    drawn = stored if drawn is None else drawn
-    if guided is None or mean is None or not guided.size == mean.size == stored.size == drawn.size:
+    guided, mean, drawn = (wide(step, site) for site in (GUIDED, MEAN, NEXT if step.site(DRAWN) is None else DRAWN))
+    if guided is None or mean is None or drawn is None or not guided.size == mean.size == stored.size == drawn.size:
         return None
     # Take the convention that gives the recorded log-prob: with or without sqrt(-dt), and the Gaussian's constants.
-    stds = [std] if (sigmas := used_sigmas(step)) is None else [std, std * float(np.sqrt(sigmas[0] - sigmas[1]))]
-    options = [(one, _gaussian(one)) for one in stds] + [(std, _unnormalised)]
-    std, density = min(options, key=lambda option: np.nan_to_num(abs(option[1](drawn, mean) - log_prob), nan=np.inf))
-    return _Transition(log_prob, guided, mean, stored, drawn, std, density)
-
-
-def _unnormalised(latent: np.ndarray, mean: np.ndarray) -> float:
-    return -float(np.mean(np.square(latent - mean)))
-
-
-def _gaussian(std: float) -> Density:
-    def density(latent: np.ndarray, mean: np.ndarray) -> float:
-        return float(_unnormalised(latent, mean) / (2 * np.float64(std) ** 2) - np.log(std * math.sqrt(2 * math.pi)))
-
-    return density
+    density = min(candidates, key=lambda density: np.nan_to_num(abs(density(drawn, mean) - log_prob), nan=np.inf))
+    return _Transition(log_prob, guided, mean, stored, drawn, density.std, density)
 
 
 def _sample(
@@ -191,6 +156,7 @@ def _gap(samples: list[_Sample], clip_range: float) -> Gap:
         return float(reduce(np.abs(known))) if known else None
 
     gaps = np.array([sample.gap for sample in samples])
+    rounding = [sample.latent for sample in samples if sample.latent is not None]
     ratios = np.abs(np.expm1(gaps))
     largest, scale = over("output_max", np.max), over("output_scale", np.max)
     return Gap(
@@ -206,4 +172,5 @@ def _gap(samples: list[_Sample], clip_range: float) -> Gap:
         model_error=over("model"),
         latent_rounding=over("latent"),
         formula_rounding=over("formula"),
+        latent_clipfrac=float(np.mean(~(np.abs(np.expm1(rounding)) <= clip_range))) if rounding else None,
     )

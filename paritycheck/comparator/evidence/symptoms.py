@@ -9,6 +9,7 @@ import numpy as np
 from paritycheck.comparator.evidence.case import compute_dtype, load_both, within_rounding
 from paritycheck.comparator.evidence.roots import Root
 from paritycheck.comparator.evidence.views import ModulePair, View
+from paritycheck.comparator.judging.log_probs import Unexplained
 from paritycheck.comparator.pairing.index import Match
 from paritycheck.comparator.pairing.rows import DumpRow, Pair
 from paritycheck.comparator.pairing.steps import StepPair
@@ -117,3 +118,20 @@ class AmbiguousRows(Symptom):
 class UnpairedRows(Symptom):
     side: int
     rows: Sequence[DumpRow]
+
+
+@dataclass(frozen=True)
+class OtherStepSettings(Symptom):
+    step: StepPair
+
+
+@dataclass(frozen=True)
+class LogProbGaps(Symptom):
+    gaps: Sequence[Unexplained]
+
+
+@dataclass(frozen=True)
+class ReplicasDisagree(Symptom):
+    """Rollout rows that nothing trained, with equal inputs and unequal outputs."""
+
+    rows: Sequence[tuple[DumpRow, DumpRow]]

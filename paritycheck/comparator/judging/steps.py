@@ -1,23 +1,33 @@
-"""Judge paired steps by value."""
+"""Judge paired steps by value, and give every step its disposition."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from paritycheck.comparator.judging.log_probs import Unexplained
 from paritycheck.comparator.judging.tally import Tally
+from paritycheck.comparator.matching.groups import Matching
+from paritycheck.comparator.pairing.dispositions import Disposition
+from paritycheck.comparator.pairing.left_out import cut_after
+from paritycheck.comparator.pairing.neighbours import NEAR
+from paritycheck.comparator.pairing.rows import DumpRow
+from paritycheck.comparator.pairing.samples import Step
+from paritycheck.comparator.pairing.stage import Pairing
 from paritycheck.comparator.pairing.steps import StepPair
 from paritycheck.dump.reader import Stored
+from paritycheck.dump.schema import Scalar
 from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, SAMPLE, SIGMA, SIGMA_NEXT, SIGMAS, STD
+from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.dtypes import same_bits
 
 _ORDER = (SAMPLE, GUIDED, SIGMAS, STD, MEAN, NEXT)
-_NOT_JUDGED = (DRAWN, LOG_PROB, SIGMA, SIGMA_NEXT)
+CONSULTED = (DRAWN, LOG_PROB, SIGMA, SIGMA_NEXT)
 
 
 def judge_steps(step_pairs: Sequence[StepPair], tally: Tally) -> None:
     for pair in step_pairs:
         for site in dict.fromkeys([*_ORDER, *pair.left.sites]):
-            if site not in _NOT_JUDGED and (outcome := _judge(pair, site)) is not None:
+            if site not in CONSULTED and (outcome := _judge(pair, site)) is not None:
                 tensors, equal = outcome
                 tally.add(site, tensors, pair.step, 1, int(equal))
                 pair.compared.append(site)
@@ -51,3 +61,55 @@ def _judge(pair: StepPair, site: str) -> tuple[tuple[Stored, Stored], bool] | No
         # A budget has dropped the values, and without them the sampler's own rounding cannot be allowed for.
         return None
     return (ours, theirs), False
+
+
+def other_settings(pair: StepPair) -> dict[str, tuple[Scalar, Scalar]]:
+    """The settings that both steps record, and that differ."""
+    ours, theirs = pair.left.event.layout.arguments, pair.right.event.layout.arguments
+    return {name: (value, theirs[name]) for name, value in ours.items() if not _agree(value, theirs.get(name, value))}
+
+
+def _agree(one: Scalar, other: Scalar) -> bool:
+    if isinstance(one, int | float) and isinstance(other, int | float):
+        # One side may have held it in fp32.
+        return math.isclose(one, other, rel_tol=1e-6)
+    return str(one).casefold() == str(other).casefold()
+
+
+def is_left_out(pair: StepPair, pairing: Pairing) -> bool:
+    """Whether it is the first step of a sample that the budget left out, and that shares its inputs with one kept."""
+    scored, stored = pair.left.site(NEXT), pair.right.site(NEXT)
+    if pair.step or scored is None or stored is None or scored.digest == stored.digest:
+        return False
+    if not any(left_out.capped_before(pair.left.parts[0]) for left_out in pairing.left_out):
+        return False
+    values = pair.values(NEXT)
+    return values is None or values[0].size != values[1].size or relative_distance(*values) > NEAR / 4
+
+
+def step_dispositions(
+    matching: Matching, pairs: Sequence[StepPair], left_out: Sequence[StepPair], gaps: Sequence[Unexplained]
+) -> Iterator[tuple[DumpRow, Disposition]]:
+    pairing = matching.pairing
+    partner_of = {pair.recorded[0]: pair.recorded[1] for pair in matching.pairs}
+    kinds = {step.event.record.kind for step in pairing.steps[1]}
+    found: dict[Step, Disposition] = dict.fromkeys(pairing.steps[1], Disposition.UNTRAINED)
+    for step in pairing.steps[0]:
+        if not step.rows:
+            found[step] = Disposition.NO_CALL
+        elif not all(row in partner_of for row in step.rows):
+            found[step] = Disposition.ROW_NOT_JUDGED
+        elif step.event.record.kind != "step" or "step" not in kinds:
+            found[step] = Disposition.UNOBSERVED
+        elif any(cut_after(partner_of[row].event) for row in step.rows) or any(
+            one.filtered(step.parts[0]) for one in pairing.left_out
+        ):
+            found[step] = Disposition.LEFT_OUT
+        else:
+            found[step] = Disposition.STEP_IN_DOUBT
+    found |= dict.fromkeys((pair.left for pair in left_out), Disposition.LEFT_OUT)
+    for pair in pairs:
+        found[pair.left] = found[pair.right] = Disposition.JUDGED if pair.compared else Disposition.UNOBSERVED
+    found |= dict.fromkeys((pair.left for pair in pairs if other_settings(pair)), Disposition.OTHER_SETTINGS)
+    found |= dict.fromkeys((gap.pair.left for gap in gaps), Disposition.LOG_PROB)
+    return ((part, disposition) for step, disposition in found.items() for part in step.parts)

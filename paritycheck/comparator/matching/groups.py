@@ -49,6 +49,7 @@ class Matching:
     pairing: Pairing
     # The pairs that count, with their shards put together.
     pairs: list[Pair]
+    # Of those pairs, and of the replicas that differ from their partners.
     groups: list[Group]
     # Pairs that differ, and that may be off-policy.
     unsettled: list[Pair]
@@ -60,4 +61,5 @@ def match_sites(pairing: Pairing, progress: Progress) -> Matching:
     # A row whose order is in doubt cannot change the verdict if it is bit-exact, so it is judged after all.
     for group in group_pairs([*map(unshard, pairing.partners.in_doubt)], no_progress):
         (pairs if group.equal.all() else unsettled).extend(group.pairs)
-    return Matching(pairing, pairs, group_pairs(pairs, progress), unsettled)
+    groups = group_pairs([*pairs, *map(unshard, pairing.partners.replicas)], progress)
+    return Matching(pairing, pairs, groups, unsettled)

@@ -10,12 +10,13 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from paritycheck.comparator.matching.implementations import differ, families_on
+from paritycheck.comparator.matching.tables import cut_on_one_side, equal_as_wholes, takes_no_rows
 from paritycheck.comparator.matching.unknown_family import discover_renames, untrusted_sites
 from paritycheck.comparator.pairing.rows import Pair
-from paritycheck.dump.engines import engine_of
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.schema import Layout, Slot
 from paritycheck.dump.sites import (
+    OUTPUT,
     in_module,
     input_name,
     is_input,
@@ -48,6 +49,8 @@ class Plan:
     alternatives: dict[int, tuple[int, int]] = field(default_factory=dict)
     # For a site's index, what the right's value may be divided by to give the left's.
     scales: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    # The indices of the sites that a module made from nothing with rows, or that are the DiT's two-dimensional inputs.
+    tables: tuple[int, ...] = ()
     one_sided: tuple[list[str], list[str]] = ([], [])
     incomparable: list[str] = field(default_factory=list)
 
@@ -78,6 +81,10 @@ class Plan:
             equal[index] |= (one.digest, one.dtype) == (other.digest, other.dtype)
         for index, scales in self.scales.items():
             equal[index] = comparable[index] and _equal_in_units(*self.tensors(pair, index), scales)
+        for index in (index for index in self.tables if comparable[index] and not equal[index]):
+            # An input may also be equal as a whole since it was not shuffled with its rows. That moves the output.
+            harmless = not self.at_boundary[index] or (OUTPUT in self.sites and equal[self.sites.index(OUTPUT)])
+            equal[index] = harmless and equal_as_wholes(pair, *self.slots[index].tolist())
         return equal
 
 
@@ -96,10 +103,6 @@ def _equal_in_units(ours: Stored, theirs: Stored, scales: tuple[float, ...]) -> 
     if (left := ours.load()) is None or (right := theirs.load()) is None:
         return False
     return any(same_bits(left, _divided(right, s)) or same_bits(_divided(left, 1 / s), right) for s in scales)
-
-
-def is_engine(layout: Layout) -> bool:
-    return engine_of(layout) is not None
 
 
 def family_renames(left: Layout, right: Layout) -> tuple[Rename, Rename]:
@@ -141,6 +144,13 @@ def make_plan(pairs: Sequence[Pair]) -> Plan:
         names |= {site: (site, renames[0](left.slots[slots[0]].module)) for site, slots in ours.items()}
         patterns = families[0].incomparable + families[1].incomparable
         left_out = {s for s in names if any(fnmatchcase(n, p) or n == p for n in names[s] for p in patterns)}
+    rowless = takes_no_rows(left)
+    tables = set()
+    for site in shared:
+        a, b = left.slots[options[site][0][0]], right.slots[options[site][0][1]]
+        if a.module in rowless or (a.role == "input" and len(a.shape) == 2):
+            tables.add(site)
+            left_out |= {site} if cut_on_one_side(pairs[0], a, b) else set()
     sites = [site for site in shared if site not in left_out]
     chosen = [(left.slots[options[site][0][0]], right.slots[options[site][0][1]]) for site in sites]
     scales: dict[int, tuple[float, ...]] = {}
@@ -161,6 +171,7 @@ def make_plan(pairs: Sequence[Pair]) -> Plan:
         same_class=left.model == right.model,
         alternatives={index: options[site][1] for index, site in enumerate(sites) if len(options[site]) > 1},
         scales=scales,
+        tables=tuple(index for index, site in enumerate(sites) if site in tables and chosen[index][0].split),
         one_sided=(
             [site for site in ours if site not in theirs and site not in left_out],
             [site for site in theirs if site not in ours and site not in left_out],

@@ -1,6 +1,7 @@
 """Find each row's partner by its inputs. Outputs are never consulted."""
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paritycheck.comparator.pairing.neighbours import MARGIN, Neighbours, direction_of, distances
-from paritycheck.comparator.pairing.rows import DumpRow
+from paritycheck.comparator.pairing.rows import DumpRow, time_of
 from paritycheck.dump.fingerprints import SKETCH_SIZE
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.sites import is_timestep
@@ -35,7 +36,7 @@ class Match:
 class Index:
     def __init__(self, rows: Iterable[DumpRow]) -> None:
         classes: dict[tuple, Class] = defaultdict(list)
-        for row in sorted(rows, key=lambda row: row.record.time):
+        for row in sorted(rows, key=time_of):
             classes[tuple(row.input_digests().items())].append(row)
         self._by_latent: dict[int, list[Class]] = defaultdict(list)
         self._by_key: dict[int, list[int]] = defaultdict(list)
@@ -44,6 +45,9 @@ class Index:
             if latent not in self._by_latent:
                 self._by_key[members[0].key].append(latent)
             self._by_latent[latent].append(members)
+        self._by_inputs = dict(classes)
+        self.classes = list(classes.values())
+        self._merged: dict[tuple[int, ...], Class] = {}
         self._neighbours: dict[int, tuple[list[int], Neighbours]] = {}
         self._distances: dict[tuple[int, int], float] = {}
         self._failed_searches = 0
@@ -53,6 +57,8 @@ class Index:
         classes = self._with_latent(row, next(iter(inputs.values()), 0))
         if len(classes) <= 1:
             return Match(classes[0] if classes else None)
+        if (exact_class := self._by_inputs.get(tuple(inputs.items()))) is not None:
+            return Match(exact_class)
         theirs = [members[0].input_digests() for members in classes]
         sites = list(inputs)[1:]
         # Equal digests need no values; look for them before anything is loaded.
@@ -65,7 +71,10 @@ class Index:
             return Match(candidates=tuple(classes[i][0] for i in best))
         if len(best) == 1:
             return Match(classes[best[0]])
-        return Match(sorted((member for i in best for member in classes[i]), key=lambda member: member.record.time))
+        # Classes that differ only in inputs which this row lacks are one class to it.
+        if (key := tuple(id(classes[i]) for i in best)) not in self._merged:
+            self._merged[key] = sorted((member for i in best for member in classes[i]), key=time_of)
+        return Match(self._merged[key])
 
     def same_inputs(self, row: DumpRow, other: DumpRow) -> bool:
         """Whether the latent and the cond are the other row's, but for casts, scale and padding."""
@@ -138,7 +147,7 @@ class Index:
 
 def latest_before(members: Class, row: DumpRow) -> DumpRow:
     """Of rollouts with the same inputs, the trainer is replaying the last one that it could have seen."""
-    return next((member for member in reversed(members) if member.record.time <= row.record.time), members[0])
+    return members[max(bisect_right(members, row.record.time, key=time_of) - 1, 0)]
 
 
 def _input_distance(ours: Stored, theirs: Stored) -> float:

@@ -1,48 +1,64 @@
-"""Sort rows into judged pairs, rows without a partner and rows that do not count."""
+"""Give each row its partner, or the reason why it has none."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 
-from paritycheck.comparator.pairing.index import Index, Match, latest_before
-from paritycheck.comparator.pairing.policy import Timeline, policy_calls
-from paritycheck.comparator.pairing.rows import DumpRow, Pair, rows_of
-from paritycheck.comparator.pairing.samples import RowsByCall, branch_groups, step_indices
-from paritycheck.dump.fingerprints import key_fraction
-from paritycheck.dump.reader import Event
+from paritycheck.comparator.pairing.branches import branch_groups, missing_branches
+from paritycheck.comparator.pairing.dispositions import Disposition
+from paritycheck.comparator.pairing.index import Class, Index, Match, latest_before
+from paritycheck.comparator.pairing.left_out import LeftOut, cut_after
+from paritycheck.comparator.pairing.passes import other_passes
+from paritycheck.comparator.pairing.replicas import disagreeing_replicas, other_replicas
+from paritycheck.comparator.pairing.rows import DumpRow, Pair, rows_of, same_latent, time_of
+from paritycheck.comparator.pairing.samples import RowsByCall, step_indices
+from paritycheck.comparator.pairing.timeline import Timeline
+from paritycheck.dump.reader import Event, Folder
 from paritycheck.progress import Progress
+
+# Among rows with the same inputs in two runs, this many are searched for the most alike.
+_MOST_SEARCHED = 64
 
 
 class SideRows:
     """One side's calls and steps."""
 
-    def __init__(self, events: Sequence[Event]) -> None:
+    def __init__(self, events: Sequence[Event], unused: Sequence[Folder]) -> None:
         self.events = events
         self.rows_by_call: RowsByCall = {event: rows_of([event]) for event in events if event.record.kind == "call"}
         self.rows = [row for rows in self.rows_by_call.values() for row in rows]
-        self.folders = list(dict.fromkeys(event.folder for event in events))
-        self._fraction = min((folder.process.row_fraction for folder in self.folders), default=1.0)
-        self.capped = any(folder.capped for folder in self.folders)
+        self.folders = {event.folder for event in events}
+        self.left_out = LeftOut(self.folders, unused)
 
-    def may_have_left_out(self, row: DumpRow) -> bool:
-        """Whether a filter or the budget could be why this run lacks the other run's row."""
-        return key_fraction(row.key) >= self._fraction or self.capped
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.rows)
+
+    @cached_property
+    def steps(self) -> dict[DumpRow, int]:
+        return step_indices(self.rows)
 
 
 @dataclass
 class Partners:
     pairs: list[Pair] = field(default_factory=list)
+    # Pairs that may be off-policy.
     in_doubt: list[Pair] = field(default_factory=list)
+    # Judged rows once more, each with a replica's row that has its partner's inputs and other tensors.
+    replicas: list[Pair] = field(default_factory=list)
     # Left rows without a partner, and between two runs of one side, right rows too.
     unpaired: list[tuple[DumpRow, Match]] = field(default_factory=list)
     unpaired_right: list[DumpRow] = field(default_factory=list)
+    # The other left rows, and right rows that are not simply untrained.
+    set_aside: dict[DumpRow, Disposition] = field(default_factory=dict)
     # Judged pairs, each with a branch that the engine ran for its sample and the trainer did not.
     missing_branches: list[tuple[Pair, DumpRow]] = field(default_factory=list)
+    # Two replicas' rows that nothing trained, with equal inputs and unequal outputs.
+    disagreeing: list[tuple[DumpRow, DumpRow]] = field(default_factory=list)
     # Each sampled row's CFG branches.
     branches: dict[DumpRow, list[DumpRow]] = field(default_factory=dict)
-    reference: int = 0
-    off_policy: int = 0
-    left_out: int = 0
 
     def extend(self, other: "Partners") -> None:
         for name, value in vars(other).items():
@@ -50,95 +66,121 @@ class Partners:
             setattr(self, name, own | value if isinstance(own, dict) else own + value)
 
 
-def pair_training(train: SideRows, rollout: SideRows, progress: Progress) -> Partners:
+def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event], progress: Progress) -> Partners:
     result = Partners(branches=branch_groups(rollout.events, rollout.rows_by_call))
-    policy = policy_calls(train.rows_by_call)
-    index, steps = Index(rollout.rows), step_indices(rollout.rows)
-    pairs = []
+    passes = other_passes(train.rows_by_call, sampled)
+    pairs, contested = [], set()
+    outside: dict[int, Class] = {}
     for done, row in enumerate(train.rows, 1):
         progress("pairing", done, len(train.rows))
-        if row.event not in policy:
-            result.reference += 1
+        if row.event in passes:
+            result.set_aside[row] = passes[row.event]
             continue
-        match = index.match(row)
-        # Where the true partner may be missing, a row that only resembles it is no evidence of a fault.
-        if rollout.may_have_left_out(row) and not (match.members and index.same_inputs(row, match.members[0])):
-            result.left_out += 1
-        elif match.members is None:
-            result.unpaired.append((row, match))
-        else:
-            partner = latest_before(match.members, row)
-            pairs.append(Pair(row, partner, match.members, steps[partner]))
+        match = rollout.index.match(row)
+        if (reason := _why_not_paired(row, match, rollout)) or match.members is None:
+            if reason is None:
+                result.unpaired.append((row, match))
+            else:
+                result.set_aside[row] = reason
+            # Such a row is reported once, and not a second time as its sample's missing branch.
+            if reason is not Disposition.STRAY:
+                contested |= {other.latent.digest for other in match.candidates or (match.members or [])[:1]}
+            continue
+        if id(match.members) not in outside:
+            # Beside a rollout elsewhere, a sampler in the trainer's own process is an evaluation.
+            outside[id(match.members)] = [
+                m for m in match.members if m.event.folder not in train.folders
+            ] or match.members
+        members = outside[id(match.members)]
+        partner = latest_before(members, row)
+        pairs.append(Pair(row, partner, members, rollout.steps[partner]))
+    _settle_first_steps(result.set_aside)
     timeline = Timeline(pairs)
     for pair in pairs:
         order = timeline.order(pair)
         if order == "off-policy":
-            result.off_policy += 1
+            result.set_aside[pair.left] = Disposition.OFF_POLICY
         else:
             (result.pairs if order == "on-policy" else result.in_doubt).append(pair)
-    result.missing_branches = _missing_branches(result, pairs)
+    result.missing_branches = missing_branches(result.pairs, pairs, result.branches, rollout.index.classes, contested)
+    result.replicas = other_replicas(result.pairs, timeline)
+    result.disagreeing = disagreeing_replicas(rollout.index.classes, result.pairs, train.rows_by_call, timeline)
     return result
 
 
-def _missing_branches(result: Partners, pairs: list[Pair]) -> list[tuple[Pair, DumpRow]]:
-    # A branch that ran for one sample does not stand in for another's, unless their inputs are the same.
-    covered: dict[int, set[DumpRow]] = defaultdict(set)
-    for pair in pairs:
-        if pair.right not in (rows := covered[pair.left.record.optimizer_steps]):
-            rows.update(pair.members)
-    # A row that could not be paired is reported as such, and not a second time as a missing branch.
-    contested = {row.latent.digest for _, match in result.unpaired for row in match.candidates}
-    missing = []
-    for pair in result.pairs:
-        rows = covered[pair.left.record.optimizer_steps]
-        if not any(rows.issuperset(result.branches[member]) for member in (pair.right, *pair.members)):
-            absent = next(row for row in result.branches[pair.right] if row not in rows)
-            if absent.latent.digest not in contested:
-                missing.append((pair, absent))
-    # A process that was killed, or whose budget ran out, may have stopped between two branches.
-    cut_short = len(missing) < len(result.pairs) and all(_is_last(pair.left.event) for pair, _ in missing)
-    return [] if cut_short else missing
+def _why_not_paired(row: DumpRow, match: Match, rollout: SideRows) -> Disposition | None:
+    """None for a row that is judged, whether or not it has a partner."""
+    filtered, capped = rollout.left_out.filtered(row), rollout.left_out.capped_before(row)
+    if row.record.grad and not (filtered or capped):
+        return None
+    nearest = match.members[0] if match.members else next(iter(match.candidates), None)
+    if match.members and nearest and rollout.index.same_inputs(row, nearest):
+        return None
+    if nearest is None or not same_latent(row, nearest):
+        if filtered or capped:
+            return Disposition.LEFT_OUT
+        return Disposition.STRAY if nearest is None or rollout.steps[nearest] == 0 else None
+    # The rollout kept this very latent, so it has the partner, unless another sample began with the same noise.
+    if capped and cut_after((match.members or match.candidates)[-1].event):
+        return Disposition.LEFT_OUT
+    if rollout.steps[nearest] > 0:
+        return None
+    if row.record.seq in row.event.folder.missed:
+        return Disposition.LEFT_OUT
+    if not row.record.grad:
+        return Disposition.STRAY
+    return Disposition.BUDGET_IN_DOUBT if capped else None
 
 
-def _is_last(call: Event) -> bool:
-    return call.folder.events[-1].record.seq == call.record.seq
+def _settle_first_steps(set_aside: dict[DumpRow, Disposition]) -> None:
+    """A first step was left out with its sample, if the sample's other steps were."""
+    if doubtful := [row for row, reason in set_aside.items() if reason is Disposition.BUDGET_IN_DOUBT]:
+        left_out = {row.cond() for row, reason in set_aside.items() if reason is Disposition.LEFT_OUT}
+        set_aside |= dict.fromkeys((row for row in doubtful if row.cond() in left_out), Disposition.LEFT_OUT)
 
 
 def pair_repeat(left: SideRows, right: SideRows, progress: Progress) -> Partners:
     """Between two runs of one side every row is judged, and each is used once."""
     result = Partners()
-    index, steps = Index(right.rows), step_indices(right.rows)
+    # For each class, its rows that are still free, by their traits.
+    free: dict[int, dict[tuple, list[DumpRow]]] = {}
     taken: set[DumpRow] = set()
-    for done, row in enumerate(sorted(left.rows, key=lambda row: row.record.time), 1):
+    for done, row in enumerate(sorted(left.rows, key=time_of), 1):
         progress("pairing", done, len(left.rows))
-        match = index.match(row)
-        free = [member for member in match.members or () if member not in taken]
-        if free:
-            partner = min(free, key=lambda member: _unlikeness(row, member))
-            taken.add(partner)
-            result.pairs.append(Pair(row, partner, [partner], steps[partner]))
-        elif right.may_have_left_out(row):
-            result.left_out += 1
+        match = right.index.match(row)
+        if match.members and id(match.members) not in free:
+            free[id(match.members)] = defaultdict(list)
+            for member in match.members:
+                free[id(match.members)][_traits(member)].append(member)
+        partner = _take(free.get(id(match.members), {}), _traits(row), taken)
+        if partner is not None:
+            result.pairs.append(Pair(row, partner, [partner], right.steps[partner]))
+        elif right.left_out.filtered(row) or right.left_out.capped:
+            result.set_aside[row] = Disposition.LEFT_OUT
         else:
             result.unpaired.append((row, match))
-    for row in right.rows:
-        if row not in taken:
-            if left.may_have_left_out(row):
-                result.left_out += 1
-            else:
-                result.unpaired_right.append(row)
+    for row in (row for row in right.rows if row not in taken):
+        if left.left_out.filtered(row) or left.left_out.capped:
+            result.set_aside[row] = Disposition.LEFT_OUT
+        else:
+            result.unpaired_right.append(row)
     return result
 
 
-def _unlikeness(left: DumpRow, right: DumpRow) -> tuple[bool, ...]:
+def _traits(row: DumpRow) -> tuple:
     """Among rows with the same inputs, a reference pass goes with a reference pass, and a rank with its rank."""
-    a, b = left.record, right.record
-    ranks = left.event.folder.process.rank, right.event.folder.process.rank
-    return (
-        (a.adapters == ()) != (b.adapters == ()),
-        a.grad != b.grad,
-        a.optimizer_steps != b.optimizer_steps,
-        a.instance != b.instance,
-        ranks[0] != ranks[1],
-        a.request != b.request,
-    )
+    record, rank = row.record, row.event.folder.process.rank
+    return record.adapters == (), record.grad, record.optimizer_steps, record.instance, rank, record.request
+
+
+def _take(free: dict[tuple, list[DumpRow]], wanted: tuple, taken: set[DumpRow]) -> DumpRow | None:
+    while free:
+        candidates = [wanted] if wanted in free else islice(free, _MOST_SEARCHED)
+        traits = min(candidates, key=lambda traits: [a != b for a, b in zip(traits, wanted, strict=True)])
+        row = free[traits].pop(0)
+        if not free[traits]:
+            del free[traits]
+        if row not in taken:
+            taken.add(row)
+            return row
+    return None

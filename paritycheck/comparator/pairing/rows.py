@@ -10,6 +10,7 @@ from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.reader import Event, Stored, Table
 from paritycheck.dump.schema import Record
 from paritycheck.dump.sites import is_timestep
+from paritycheck.numerics.casts import relate
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +49,13 @@ class DumpRow:
         sites, columns = _input_columns(self.event.table)
         return dict(zip(sites, self.event.digests[self.index, columns].tolist(), strict=True))
 
+    def cond(self) -> tuple[int, ...]:
+        """The digests of its inputs, other than the latent and the timestep."""
+        return tuple(digest for site, digest in list(self.input_digests().items())[1:] if not is_timestep(site))
+
+    def timestep(self) -> tuple[int, ...]:
+        return tuple(digest for site, digest in self.input_digests().items() if is_timestep(site))
+
 
 @dataclass(eq=False, slots=True)
 class Pair:
@@ -71,6 +79,10 @@ def rows_of(events: Iterable[Event]) -> list[DumpRow]:
     return [DumpRow(event, index, key) for event in events for index, key in enumerate(row_keys(event.sketches))]
 
 
+def time_of(row: DumpRow) -> int:
+    return row.record.time
+
+
 def timestep_of(row: DumpRow) -> float | None:
     for site in row.input_digests():
         if is_timestep(site) and (values := row.values(site)) is not None and values.size:
@@ -82,3 +94,11 @@ def timestep_of(row: DumpRow) -> float | None:
 def _input_columns(table: Table) -> tuple[list[str], np.ndarray]:
     inputs = {slot.site: table.index[slot.site] for slot in table.layout.slots if slot.role == "input"}
     return list(inputs), table.columns[list(inputs.values())]
+
+
+def same_latent(row: DumpRow, other: DumpRow) -> bool:
+    """Whether the two latents are equal, or one is exactly a cast or a multiple of the other."""
+    if row.sketch.tobytes() == other.sketch.tobytes():
+        return True
+    relation = relate(row.sketch, other.sketch)
+    return relation is not None and relation.exact

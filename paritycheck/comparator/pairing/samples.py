@@ -1,13 +1,21 @@
-"""Within one side: the rows that are one sample's CFG branches, and the step that followed them."""
+"""Within one side: the step that followed each sample's rows, and its place in the schedule."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
+
 from paritycheck.comparator.pairing.rows import DumpRow, rows_of, timestep_of
+from paritycheck.dump.fingerprints import digest_array
 from paritycheck.dump.reader import Event, Stored
-from paritycheck.dump.sites import is_timestep
+from paritycheck.dump.sites import DRAWN, GUIDED, NEXT, OUTPUT, SAMPLE
+from paritycheck.numerics.casts import least_squares, relative_distance
+from paritycheck.numerics.dtypes import cast, widen
+
+_STEPS_TRIED = 64
 
 RowsByCall = dict[Event, list[DumpRow]]
 
@@ -18,6 +26,8 @@ class Step:
 
     parts: list[DumpRow]
     rows: list[DumpRow]
+    # For a tapped sampler that rounds its next latent after the step has returned: the dtype that it rounds to.
+    rounded_to: str | None = None
 
     def site(self, site: str) -> Stored | None:
         return next((found for part in reversed(self.parts) if (found := part.site(site)) is not None), None)
@@ -31,55 +41,29 @@ class Step:
         return self.parts[0].event
 
 
-def branch_groups(events: Sequence[Event], rows: RowsByCall) -> dict[DumpRow, list[DumpRow]]:
-    """For each row of a sampler, every row that it ran for that sample at that step."""
-    groups: dict[tuple, list[DumpRow]] = defaultdict(list)
-    for calls, step in _visits(events, rows):
-        first = calls[0]
-        record = first.record
-        scope: tuple = (first,)
-        if "cfg" in first.layout.parallel:
-            scope = (first.folder.path.parent, first.folder.process.job, record.request, record.step)
-        samples = step.record.batch if step is not None else _sample_count(calls, rows)
-        for call in calls:
-            for row in rows[call]:
-                groups[scope, row.key, row.position % max(samples, 1)].append(row)
-    return {row: group for group in groups.values() for row in group}
-
-
-def _visits(events: Sequence[Event], rows: RowsByCall) -> Iterator[tuple[list[Event], Event | None]]:
-    """Runs of calls on the same latents, each with the step that ended it."""
-    calls: list[Event] = []
-    identity = None
-    for event in events:
-        record = event.record
-        if record.kind == "call":
-            this = event.folder, record.request, record.step, {row.latent.digest for row in rows[event]}
-            if calls and this != identity:
-                yield calls, None
-                calls = []
-            calls.append(event)
-            identity = this
-        elif record.kind == "step" and calls:
-            yield calls, event
-            calls = []
-    if calls:
-        yield calls, None
-
-
-def _sample_count(calls: list[Event], rows: RowsByCall) -> int:
-    batch = calls[0].record.batch
-    return batch // 2 if len(calls) == 1 and is_joint(batch, rows[calls[0]]) else batch
-
-
-def is_joint(batch: int, rows: Sequence[DumpRow]) -> bool:
-    """A call whose halves have the same latents holds both CFG branches."""
-    keys = {row.position: row.key for row in rows}
-    return batch % 2 == 0 and all(keys.get((place + batch // 2) % batch) == key for place, key in keys.items())
-
-
 def tie_steps(events: Sequence[Event], rows: RowsByCall) -> list[Step]:
-    return [step for _, own in groupby(events, lambda event: event.folder) for step in _tie(list(own), rows)]
+    steps = []
+    for _, own in groupby(events, lambda event: event.folder):
+        tied = list(_tie(list(own), rows))
+        dtype = _rounding_between(tied)
+        for step in tied:
+            step.rounded_to = dtype
+        steps += tied
+    return steps
+
+
+def _rounding_between(steps: list[Step]) -> str | None:
+    """The half precision in which a sampler is seen to go on from the latents that its tapped steps drew."""
+    drawing = [step for step in steps if step.event.record.drew and step.site(DRAWN) is None]
+    samples = {sample.digest for step in drawing if (sample := step.site(SAMPLE))}
+    for drawn in (step.site(NEXT) for step in drawing[:_STEPS_TRIED]):
+        if drawn is not None and drawn.digest in samples:
+            return None
+        if drawn is not None and (values := drawn.load()) is not None:
+            for dtype in ("bfloat16", "float16"):
+                if digest_array(cast(cast(values, dtype), drawn.dtype)) in samples:
+                    return dtype
+    return None
 
 
 def _tie(events: list[Event], rows: RowsByCall) -> Iterator[Step]:
@@ -101,32 +85,68 @@ def _tie(events: list[Event], rows: RowsByCall) -> Iterator[Step]:
         elif record.kind == "tap":
             yield from _tie_tap(event, recent, tapped)
         else:
-            steps = [Step([row], _fed_by(row, waiting, used, recent)) for row in rows_of([event])]
-            for step in steps:
-                for key in {row.key for row in step.rows}:
-                    waiting[key] = [row for row in waiting[key] if row not in step.rows]
-                    used[key] = step.rows
-            yield from steps
+            yield from _tie_step(event, waiting, used, recent)
         after_call = record.kind == "call"
 
 
-def _fed_by(
-    step: DumpRow, waiting: dict[int, list[DumpRow]], used: dict[int, list[DumpRow]], recent: list[DumpRow]
-) -> list[DumpRow]:
-    def alike(candidates: list[DumpRow]) -> list[DumpRow]:
-        return [row for row in candidates if row.record.grad == step.record.grad]
+def _tie_step(
+    event: Event, waiting: dict[int, list[DumpRow]], used: dict[int, list[DumpRow]], recent: list[DumpRow]
+) -> list[Step]:
+    def alike(rows: list[DumpRow]) -> list[DumpRow]:
+        return [row for row in rows if row.record.grad == event.record.grad]
 
-    unused = waiting.get(step.key, [])
-    # Rows from before the last update that no step took, such as a reference pass, fed nothing that is still alive.
-    unused = [row for row in unused if row.record.optimizer_steps == unused[-1].record.optimizer_steps]
-    candidates = alike(unused) or unused or alike(used.get(step.key, []))
+    batch, rows = event.record.batch, rows_of([event])
+    pools: dict[int, list[DumpRow]] = {}
+    for key in {row.key for row in rows}:
+        # Rows from before the last update that no step took, such as a reference pass, fed nothing that is still alive.
+        unused = waiting[key] = [
+            row for row in waiting[key] if row.record.optimizer_steps == waiting[key][-1].record.optimizer_steps
+        ]
+        pools[key] = alike(unused) or unused or alike(used.get(key, []))
+    placed = {key: _by_position(pool, batch) for key, pool in pools.items()}
     # A step on another latent than the DiT's is a fault; tie it by position, so that it is judged.
-    return _in_position(candidates, step) or candidates or _in_position(alike(recent), step)
+    others = _by_position(alike(recent), batch)
+    steps = [
+        Step([row], _one_pass(row, placed[row.key].get(row.position) or pools[row.key] or others.get(row.position, [])))
+        for row in rows
+    ]
+    taken: dict[int, dict[DumpRow, None]] = defaultdict(dict)
+    for row in (row for step in steps for row in step.rows):
+        taken[row.key][row] = None
+    for key, own in taken.items():
+        waiting[key], used[key] = [row for row in waiting[key] if row not in own], list(own)
+    return steps
 
 
-def _in_position(candidates: list[DumpRow], step: DumpRow) -> list[DumpRow]:
-    batch = step.record.batch
-    return [row for row in candidates if row.record.batch % batch == 0 and row.position % batch == step.position]
+def _by_position(rows: list[DumpRow], batch: int) -> dict[int, list[DumpRow]]:
+    placed: dict[int, list[DumpRow]] = defaultdict(list)
+    for row in rows:
+        if batch and row.record.batch % batch == 0:
+            placed[row.position % batch].append(row)
+    return placed
+
+
+def _pass_of(row: DumpRow) -> tuple:
+    record = row.record
+    return record.instance, record.adapters, record.grad, record.weights, record.label
+
+
+def _one_pass(step: DumpRow, rows: list[DumpRow]) -> list[DumpRow]:
+    """Where the policy and a reference both ran on a step's latent, the rows whose outputs it was given."""
+    passes: dict[tuple, list[DumpRow]] = defaultdict(list)
+    for row in rows:
+        passes[_pass_of(row)].append(row)
+    if len(passes) < 2 or (guided := step.values(GUIDED)) is None:
+        return rows
+
+    def misfit(own: list[DumpRow]) -> float:
+        outputs = [widen(out).reshape(-1) for row in own if (out := row.values(OUTPUT)) is not None]
+        if not outputs or any(output.size != guided.size for output in outputs):
+            return math.inf
+        branches = np.stack(outputs, axis=1)
+        return relative_distance(branches @ least_squares(branches, widen(guided).reshape(-1)), guided)
+
+    return min(reversed(passes.values()), key=misfit)
 
 
 def _tie_tap(event: Event, recent: list[DumpRow], tapped: dict[int, Step]) -> Iterator[Step]:
@@ -134,10 +154,9 @@ def _tie_tap(event: Event, recent: list[DumpRow], tapped: dict[int, Step]) -> It
         return
     with_grad = [row for row in recent if row.record.grad]
     last = (with_grad if event.record.grad and with_grad else recent)[-1]
-    kind = last.record.instance, last.record.adapters, last.record.grad
-    calls = [row for row in recent if (row.record.instance, row.record.adapters, row.record.grad) == kind]
+    placed = _by_position([row for row in recent if _pass_of(row) == _pass_of(last)], event.record.batch)
     for row in rows_of([event]):
-        fed_by = _in_position(calls, row)
+        fed_by = placed.get(row.position, [])
         step = tapped.get(row.position)
         if step is not None and step.rows == fed_by:
             step.parts.append(row)
@@ -152,7 +171,7 @@ def step_indices(rows: Sequence[DumpRow]) -> dict[DumpRow, int]:
     alike: dict[tuple, list[DumpRow]] = defaultdict(list)
     for row in rows:
         if row not in indices:
-            alike[tuple(digest for site, digest in row.input_digests().items() if is_timestep(site))].append(row)
+            alike[row.timestep()].append(row)
     timesteps = [timestep_of(group[0]) or 0.0 for group in alike.values()]
     places = {value: place for place, value in enumerate(sorted(set(timesteps), reverse=True))}
     for group, timestep in zip(alike.values(), timesteps, strict=True):

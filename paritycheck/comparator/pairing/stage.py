@@ -1,14 +1,15 @@
 """From dumps to pairs of rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from paritycheck.comparator.pairing.left_out import LeftOut
 from paritycheck.comparator.pairing.partners import Partners, SideRows, pair_repeat, pair_training
 from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.comparator.pairing.samples import Step, tie_steps
 from paritycheck.comparator.pairing.sides import Sides
-from paritycheck.comparator.pairing.task import plan_task
-from paritycheck.comparator.sharding.ranks import merge_engine_ranks, merge_trainer_ranks, missing_ranks
+from paritycheck.comparator.pairing.task import Task, plan_task
+from paritycheck.comparator.sharding.ranks import merge_engine_ranks, merge_trainer_ranks
 from paritycheck.dump.reader import Event
 from paritycheck.progress import Progress
 
@@ -16,15 +17,19 @@ from paritycheck.progress import Progress
 @dataclass(frozen=True)
 class Pairing:
     split: Sequence[Sides]
-    # ("train", "rollout"), or ("left", "right") for two runs.
-    sides: tuple[str, str]
-    partners: Partners
-    # Each of these has the left's, then the right's.
-    rows: tuple[list[DumpRow], list[DumpRow]]
-    steps: tuple[list[Step], list[Step]]
-    events: list[Event]
-    # What the dumps lack.
-    gaps: list[str]
+    task: Task
+    partners: Partners = field(default_factory=Partners)
+    # Each of these has the left's, then the right's. One event stands for the ranks that made it together.
+    events: tuple[list[Event], list[Event]] = field(default_factory=lambda: ([], []))
+    rows: tuple[list[DumpRow], list[DumpRow]] = field(default_factory=lambda: ([], []))
+    steps: tuple[list[Step], list[Step]] = field(default_factory=lambda: ([], []))
+    # What the right's capture left out.
+    left_out: list[LeftOut] = field(default_factory=list)
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """("train", "rollout"), or ("left", "right") for two runs."""
+        return self.task.sides
 
     @property
     def training(self) -> bool:
@@ -32,16 +37,17 @@ class Pairing:
 
 
 def pair_rows(split: Sequence[Sides], progress: Progress) -> Pairing:
-    task = plan_task(split)
-    gaps = [gap for sides in split for gap in (*sides.dump.gaps, *missing_ranks(sides.dump))]
-    pairing = Pairing(split, task.sides, Partners(), ([], []), ([], []), [], gaps)
-    for events in task.events:
-        (left, lost_left), (right, lost_right) = map(merge_engine_ranks, events)
-        gaps += lost_left + lost_right
-        both = SideRows(merge_trainer_ranks(left, right) if pairing.training else left), SideRows(right)
-        pairing.partners.extend((pair_training if pairing.training else pair_repeat)(*both, progress))
-        for side, rows, steps in zip(both, pairing.rows, pairing.steps, strict=True):
-            rows += side.rows
-            steps += tie_steps(side.events, side.rows_by_call)
-            pairing.events.extend(side.events)
+    pairing = Pairing(split, plan_task(split))
+    unused = [folder for sides in split for folder in sides.dump.folders if not folder.events]
+    sampled = {call for sides in split for call in sides.samplers.shown}
+    for events in pairing.task.events:
+        left, right = map(merge_engine_ranks, events)
+        both = SideRows(merge_trainer_ranks(left, right) if pairing.training else left, unused), SideRows(right, unused)
+        found = pair_training(*both, sampled, progress) if pairing.training else pair_repeat(*both, progress)
+        pairing.partners.extend(found)
+        pairing.left_out.append(both[1].left_out)
+        for place, side in enumerate(both):
+            pairing.events[place].extend(side.events)
+            pairing.rows[place].extend(side.rows)
+            pairing.steps[place].extend(tie_steps(side.events, side.rows_by_call))
     return pairing

@@ -1,13 +1,15 @@
 """Pair the two sides' steps, through the rows that fed them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 
 import numpy as np
 
 from paritycheck.comparator.pairing.rows import DumpRow, Pair
 from paritycheck.comparator.pairing.samples import Step
+from paritycheck.dump.fingerprints import row_keys, sketch
 from paritycheck.dump.sites import (
     DRAWN,
     NEXT,
@@ -19,6 +21,9 @@ from paritycheck.dump.sites import (
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits
 
+# A step whose next latent no sample has is at fault, and is held against the nearest of this many.
+_MOST_SEARCHED = 64
+
 
 @dataclass(eq=False)
 class StepPair:
@@ -26,6 +31,8 @@ class StepPair:
     right: Step
     # The pairs of the DiT rows that fed it.
     pairs: list[Pair]
+    # No other step of the rollout has these rows' inputs, or the next latent tells it from those that do.
+    certain: bool = True
     compared: list[str] = field(default_factory=list)
     unequal: list[str] = field(default_factory=list)
 
@@ -53,8 +60,9 @@ class StepPair:
             and self.right.site(DRAWN) is None
             and not (self.left.event.record.drew or same_bits(left, right))
         ):
-            # A tapped sampler rounds its next latent after the step has returned, to the dtype that its DiT takes.
-            return left, cast(cast(right, self.pairs[0].right.latent.dtype), right.dtype.name)
+            # A tapped sampler rounds its next latent after the step has returned, to store it or for its DiT.
+            dtype = self.right.rounded_to or self.pairs[0].right.latent.dtype
+            return left, cast(cast(right, dtype), right.dtype.name)
         return left, right
 
     @property
@@ -90,36 +98,79 @@ def steps_by_row(steps: Sequence[Step]) -> dict[DumpRow, list[Step]]:
     return by_row
 
 
+def _next_marks(step: Step) -> Iterator[int]:
+    """The next latent's digest, and then its signs, which survive rounding."""
+    if (latent := step.site(NEXT)) is not None:
+        yield latent.digest
+        if (values := latent.load()) is not None:
+            yield row_keys(sketch(values)[None])[0]
+
+
+class _Candidates:
+    """The steps of one class of rows. Samples that share their noise part ways at the next latent."""
+
+    def __init__(self, members: list[DumpRow], by_row: dict[DumpRow, list[Step]], kind: str) -> None:
+        steps = dict.fromkeys(step for member in members for step in by_row.get(member, ()))
+        # A function's record and hand-placed taps each go with their own kind, where both sides have one.
+        self.steps = [step for step in steps if step.event.record.kind == kind] or list(steps)
+
+    @cached_property
+    def _by_next(self) -> dict[int, list[Step]]:
+        found: dict[int, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            for mark in _next_marks(step):
+                found[mark].append(step)
+        return found
+
+    def with_next_of(self, step: Step) -> list[Step]:
+        return next(filter(None, map(self._by_next.get, _next_marks(step))), [])
+
+
 def pair_steps(ours: Sequence[Step], theirs: Sequence[Step], pairs: Sequence[Pair]) -> list[StepPair]:
     """Pair each left step whose rows are all judged, through those rows' partners."""
     pair_of = {pair.recorded[0]: pair for pair in pairs}
     by_row = steps_by_row(theirs)
+    classes = {id(pair.members): pair.members for pair in pairs}
+    members_of = cache(lambda key: set(classes[key]))
+    candidates_of = cache(lambda key, kind: _Candidates(classes[key], by_row, kind))
     result = []
     for step in ours:
         if not step.rows or not all(row in pair_of for row in step.rows):
             continue
         own = [pair_of[row] for row in step.rows]
-        candidates = dict.fromkeys(other for pair in own for member in pair.members for other in by_row.get(member, ()))
-        # A function's record and hand-placed taps each go with their own kind, where both sides have one.
-        kind = step.event.record.kind
-        alike = [other for other in candidates if other.event.record.kind == kind] or list(candidates)
-        if alike:
-            partner = alike[0] if len(alike) == 1 else min(alike, key=lambda other: _remoteness(step, own, other))
-            fed = [pair for pair in own if not set(pair.members).isdisjoint(partner.rows)]
+        # The smallest class is the most particular: many samples may share a negative branch.
+        keys = sorted((id(pair.members) for pair in own), key=lambda key: len(classes[key]))
+        if candidates := next((one for key in keys if (one := candidates_of(key, step.event.record.kind)).steps), None):
+            members = [*map(members_of, keys)]
+            exact = candidates.steps if len(candidates.steps) == 1 else candidates.with_next_of(step)
+            partner = _nearest(step, own, members, exact or candidates.steps, by_row)
+            fed = [pair for pair in own if not members_of(id(pair.members)).isdisjoint(partner.rows)]
             # Under CFG parallelism the other branch ran on another rank.
-            result.append(StepPair(step, partner, own if "cfg" in partner.rows[0].event.layout.parallel else fed))
+            parallel = "cfg" in partner.rows[0].event.layout.parallel
+            result.append(StepPair(step, partner, own if parallel else fed, certain=bool(exact)))
     return result
 
 
-def _remoteness(step: Step, pairs: list[Pair], other: Step) -> tuple:
-    """Samples with shared noise part ways at the next latent, which is one of the step's inputs."""
-    distance = 0.0
-    ours, theirs = step.site(NEXT), other.site(NEXT)
-    if ours is not None and theirs is not None and ours.digest != theirs.digest:
-        left, right = ours.load(), theirs.load()
-        distance = 1.0 if left is None or right is None or left.size != right.size else relative_distance(left, right)
-    # Where the cond differs, so does the sample, however near its next latent is.
-    covered = all(any(row in pair.members for pair in pairs) for row in other.rows)
-    chosen = sum(pair.recorded[1] in other.rows for pair in pairs)
-    time = other.event.record.time
-    return not covered, distance, -chosen, time > step.event.record.time, -time
+def _nearest(
+    step: Step, own: list[Pair], members: list[set[DumpRow]], steps: list[Step], by_row: dict[DumpRow, list[Step]]
+) -> Step:
+    if len(steps) == 1:
+        return steps[0]
+
+    def remoteness(other: Step) -> tuple:
+        distance = 0.0
+        ours, theirs = step.site(NEXT), other.site(NEXT)
+        if ours is not None and theirs is not None and ours.digest != theirs.digest:
+            left, right = ours.load(), theirs.load()
+            distance = (
+                1.0 if left is None or right is None or left.size != right.size else relative_distance(left, right)
+            )
+        # Where the cond differs, so does the sample, however near its next latent is.
+        covered = all(any(row in rows for rows in members) for row in other.rows)
+        chosen = sum(pair.recorded[1] in other.rows for pair in own)
+        time = other.event.record.time
+        return not covered, distance, -chosen, time > step.event.record.time, -time
+
+    kind = steps[0].event.record.kind
+    partners = [other for pair in own for other in by_row.get(pair.recorded[1], ()) if other.event.record.kind == kind]
+    return min([*partners, *steps[-_MOST_SEARCHED:]], key=remoteness)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paritycheck.comparator.pairing.sides import Sides
-from paritycheck.dump.reader import Dump, Event
+from paritycheck.dump.engines import silent_engines
+from paritycheck.dump.reader import Event
 from paritycheck.errors import InputError
 
 
@@ -17,33 +18,42 @@ class Task:
 
 
 def plan_task(split: Sequence[Sides]) -> Task:
-    dumps = [sides.dump for sides in split]
-    if len(dumps) == 2 and dumps[0].path.resolve() == dumps[1].path.resolve():
-        raise InputError(
-            f"{dumps[0].path} was given twice, and a dump always equals itself. Give it once, or give another."
-        )
-    for dump, sides in zip(dumps, split, strict=True):
+    for sides in split:
         if not sides.present:
-            raise InputError(_why_empty(dump, sides))
+            cause = "only warm-up or ignored calls were captured" if sides.aside else "no call of a DiT was captured"
+            raise InputError(
+                f"{sides.dump.path}: {cause}.{_lacks(sides)} "
+                f"`paritycheck show {shlex.quote(str(sides.dump.path))}` lists what was seen."
+            )
     first, last = split[0], split[-1]
     if len(split) == 2 and first.present == last.present:
+        _require_two_runs(first, last)
         return Task(("left", "right"), [(first.events[side], last.events[side]) for side in sorted(first.present)])
-    if len(split) == 1 and len(first.present) == 1:
+    if len(split) == 1 and len(first.present) == 1 and not first.samplers.unshown:
         (side,) = first.present
         other = "train" if side == "rollout" else "rollout"
-        gaps = "".join(f" {gap}." for gap in dumps[0].gaps)
         raise InputError(
-            f"{dumps[0].path}: holds the {side} side alone. Give the {other} side's dump as a second path.{gaps}"
+            f"{first.dump.path}: holds the {side} side alone. Give the {other} side's dump as a second path, or "
+            f"another run of this side.{_lacks(first)}"
         )
     # A dump of one side is compared with the other side of the dump beside it.
-    train = next((sides for sides in split if sides.present == {"train"}), None)
-    rollout = next((sides for sides in split if sides.present == {"rollout"}), None)
-    train = train or next(sides for sides in split if "train" in sides.present)
-    rollout = rollout or next(sides for sides in split if "rollout" in sides.present)
+    both = sorted(split, key=lambda sides: len(sides.present))
+    train = next(sides for sides in both if "train" in sides.present)
+    rollout = next((sides for sides in both if "rollout" in sides.present), train)
     return Task(("train", "rollout"), [(train.events["train"], rollout.events["rollout"])])
 
 
-def _why_empty(dump: Dump, sides: Sides) -> str:
-    cause = "only warm-up calls were captured" if sides.warm_up_rows else "no call of a DiT was captured"
-    gaps = "".join(f" {gap}." for gap in dump.gaps)
-    return f"{dump.path}: {cause}.{gaps} `paritycheck show {shlex.quote(str(dump.path))}` lists what was seen."
+def _lacks(sides: Sides) -> str:
+    return "".join(f" {gap}." for gap in (*sides.dump.gaps, *silent_engines(sides.dump)))
+
+
+def _require_two_runs(first: Sides, last: Sides) -> None:
+    """A process's folder has a random name, which its copies keep."""
+    ours, theirs = (
+        {folder.path.resolve().name for folder in sides.dump.folders if folder.events} for sides in (first, last)
+    )
+    if shared := ours & theirs:
+        raise InputError(
+            f"{first.dump.path} and {last.dump.path}: the same capture was given twice ({min(shared)} is in both), "
+            "and a dump always equals itself. Give it once, or give another run."
+        )

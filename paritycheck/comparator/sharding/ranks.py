@@ -47,8 +47,8 @@ def missing_ranks(dump: Dump) -> list[str]:
     return gaps
 
 
-def merge_engine_ranks(events: Sequence[Event]) -> tuple[list[Event], list[str]]:
-    """The events with each tensor- or sequence-parallel group as one, and the reasons why some were left out."""
+def merge_engine_ranks(events: Sequence[Event]) -> list[Event]:
+    """The events with each tensor- or sequence-parallel group as one. A group that lacks a rank is left out."""
     groups: dict[object, list[tuple[tuple[int, int], Event]]] = defaultdict(list)
     sizes: dict[object, tuple[int, int]] = {}
     seen: Counter[tuple] = Counter()
@@ -65,7 +65,7 @@ def merge_engine_ranks(events: Sequence[Event]) -> tuple[list[Event], list[str]]
             key = place, seen[event.folder, place]
         groups[key].append(((sp, tp), event))
         sizes[key] = sp_size, tp_size
-    merged, broken = [], 0
+    merged = []
     for key, members in groups.items():
         members.sort(key=lambda member: member[0])
         sp_size, tp_size = sizes[key]
@@ -74,11 +74,9 @@ def merge_engine_ranks(events: Sequence[Event]) -> tuple[list[Event], list[str]]
             merged += ranks
         elif len(ranks) == len({place for place, _ in members}) == sp_size * tp_size and _same_rows(ranks):
             merged.append(_merge([ranks[start : start + tp_size] for start in range(0, len(ranks), tp_size)]))
-        else:
-            broken += 1
     order = {event.folder: place for place, event in enumerate(events)}
     merged.sort(key=lambda event: (order[event.folder], event.record.seq))
-    return merged, [f"{broken} sharded calls or steps lack a rank's part, and were left out"] * bool(broken)
+    return merged
 
 
 def merge_trainer_ranks(events: Sequence[Event], sampled: Sequence[Event]) -> list[Event]:

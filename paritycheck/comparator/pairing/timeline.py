@@ -1,40 +1,25 @@
-"""Which train rows count toward the verdict: those of the policy, before the next optimizer step."""
+"""Tell whether an update of the weights lies between a rollout call and the train call that replays it."""
 
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Literal
 
+from paritycheck.comparator.pairing.passes import other_parameters
 from paritycheck.comparator.pairing.rows import Pair
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.reader import Folder
 
 # How far apart two hosts' clocks are trusted to be, in nanoseconds.
 CLOCK_SKEW = 2_000_000_000
 
+
 Order = Literal["on-policy", "off-policy", "in doubt"]
 
 
-def policy_calls(calls: Iterable[Event]) -> set[Event]:
-    """Calls of a model that is called with grad or held by an optimizer, with the adapters that it trains."""
-    by_instance: dict[tuple[Folder, int], list[Event]] = defaultdict(list)
-    for call in calls:
-        by_instance[call.folder, call.record.instance].append(call)
-    policy: set[Event] = set()
-    for events in by_instance.values():
-        adapted = [event for event in events if event.record.adapters != ()]
-        if trained := {event.record.adapters for event in adapted if event.record.grad}:
-            policy.update(event for event in adapted if event.record.adapters in trained)
-        elif any(event.record.held for event in events):
-            policy.update(adapted)
-    return policy
-
-
 class Timeline:
-    """Tells whether an optimizer step lies between a rollout call and the train call that replays it."""
-
     def __init__(self, pairs: Sequence[Pair]) -> None:
         # A row is trained after it was sampled, which bounds how far a rollout's clock can be behind a trainer's.
         self._slack: dict[tuple[Folder, Folder], float] = defaultdict(lambda: math.inf)
@@ -45,13 +30,13 @@ class Timeline:
             self._slack[key] = min(self._slack[key], pair.left.record.time - first.record.time)
             self._uses[key].append((pair.left.record.time, first.record.time))
         self._newest_used = cache(self._newest_used_before)
-        self._updates = cache(_updates)
+        self.updates = cache(_updates)
         self._call_times = cache(_call_times)
         self._first_pause = cache(self._first_pause_after)
 
     def order(self, pair: Pair) -> Order:
         train, rollout = pair.left.event, pair.right.event
-        updates = self._updates(train.folder, train.record.instance)
+        updates = self.updates(train.folder, train.record.instance)
         count = bisect_right(updates, train.record.time)
         if count == 0:
             return "on-policy"
@@ -83,7 +68,7 @@ class Timeline:
 
         Rows sampled after it would be on-policy, and leaving them out could hide a broken sync.
         """
-        updates, calls = self._updates(train, instance), self._call_times(train)
+        updates, calls = self.updates(train, instance), self._call_times(train)
         began = calls[min(bisect_left(calls, updates[count - 2] if count > 1 else 0), len(calls) - 1)]
         update, slack = updates[count - 1], self._slack[train, rollout]
         pauses = pairwise(self._call_times(rollout))
@@ -92,9 +77,27 @@ class Timeline:
 
 def _updates(folder: Folder, instance: int) -> list[int]:
     updates = [event.record for event in folder.events if event.record.kind == "update"]
+    if not updates:
+        return updates_by_hand(folder, instance)
     # An optimizer that steps master copies holds no model's parameters; then any step may have changed this one.
     held = any(record.holds for record in updates) or any(event.record.held for event in folder.events)
     return sorted(record.time for record in updates if instance in record.holds or not held)
+
+
+def updates_by_hand(folder: Folder, instance: int) -> list[int]:
+    """With no optimizer, an update shows as a change of the trainer's own weights between two of its calls with grad.
+
+    It is put as early as it can have been, so that every later rollout is judged.
+    """
+    calls = [event.record for event in folder.events if event.record.kind == "call"]
+    trained = [record for record in calls if record.grad and record.instance == instance and record.weights]
+    if any(record.held for record in trained):
+        return []
+    return [
+        before.time + 1
+        for before, after in pairwise(trained)
+        if before.adapters == after.adapters and other_parameters(folder, before.weights, after.weights)
+    ]
 
 
 def _call_times(folder: Folder) -> list[int]:

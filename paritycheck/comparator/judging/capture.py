@@ -1,0 +1,110 @@
+"""What the capture as a whole lacks, and why nothing could be judged."""
+
+from collections.abc import Iterator
+
+from paritycheck.comparator.judging.ledger import capture_entry
+from paritycheck.comparator.matching.assembly import Assembled
+from paritycheck.comparator.matching.groups import Matching
+from paritycheck.comparator.pairing.dispositions import Disposition
+from paritycheck.comparator.pairing.rows import rows_of
+from paritycheck.comparator.pairing.stage import Pairing
+from paritycheck.comparator.sharding.ranks import Sharded, missing_ranks
+from paritycheck.dump.ending import outcome
+from paritycheck.dump.engines import silent_engines
+from paritycheck.dump.schema import Ending
+from paritycheck.result import LedgerEntry
+
+
+def gaps(pairing: Pairing) -> list[LedgerEntry]:
+    """The parts of the run that the dumps lack."""
+    dumps = [sides.dump for sides in pairing.split]
+    found = [gap for dump in dumps for gap in (*dump.gaps, *missing_ranks(dump), *silent_engines(dump))]
+    return [capture_entry("incomplete", "doubt", gap) for gap in found]
+
+
+def trainer_endings(pairing: Pairing) -> list[Ending]:
+    """A rollout that ended early can only leave rows without a partner. Engines are often ended with SIGKILL."""
+    names = {event.folder.path.name for event in pairing.events[0]}
+    return [
+        ending
+        for sides in pairing.split
+        if any(folder.path.name in names for folder in sides.dump.folders)
+        for ending in sides.dump.endings
+        if ending.code is None or not names.isdisjoint(ending.folders)
+    ]
+
+
+def other_entries(matching: Matching) -> Iterator[LedgerEntry]:
+    pairing = matching.pairing
+    if not matching.pairs:
+        yield capture_entry("nothing-judged", "doubt", _why_nothing_was_judged(pairing))
+    for ending in trainer_endings(pairing) if pairing.training else ():
+        if outcome(ending) in ("failed", "vanished"):
+            how = (
+                "was killed with `paritycheck dump` itself"
+                if ending.code is None
+                else f"ended with exit code {ending.code}"
+            )
+            yield capture_entry(
+                "cut-short",
+                "doubt",
+                f"The trainer's command {how}, so the rest of its run is missing. Capture a run that finishes, or end "
+                "it with Ctrl-C or SIGTERM",
+            )
+    yield from (capture_entry("silent-tap", "doubt", doubt) for doubt in _silent_taps(pairing))
+    events = [row.event for pair in matching.pairs for row in (pair.left, pair.right)]
+    events += [event for own in pairing.events for event in own]
+    if sites := [site for event in events if isinstance(event, Assembled | Sharded) for site in event.disagreeing]:
+        yield capture_entry(
+            "ranks-disagree", "fault", f"Ranks that should hold the same tensor disagree, first at {sites[0]}"
+        )
+
+
+def _silent_taps(pairing: Pairing) -> Iterator[str]:
+    """One command may name a tap for each side, so a tap is missed only by a side that has no step."""
+    fired = {event.layout.model for events in pairing.events for event in events if event.record.kind == "step"}
+    for side, events in zip(pairing.sides, pairing.events, strict=True):
+        if all(event.record.kind != "step" and event.record.request is None for event in events):
+            asked = {tap for folder in {event.folder for event in events} for tap in folder.process.taps}
+            for tap in sorted(asked):
+                if tap.replace(":", ".") not in fired:
+                    yield (
+                        f"--tap {tap} recorded nothing, so the {side} side's step was not seen. "
+                        "Give the step function that it calls, as MODULE:FUNCTION, or leave the flag out"
+                    )
+
+
+def _why_nothing_was_judged(pairing: Pairing) -> str:
+    partners = pairing.partners
+    reasons = set(partners.set_aside.values())
+    if not pairing.training:
+        return "No row of one run has a partner in the other. They are unrelated, or start from other seeds"
+    unshown = {row.key for sides in pairing.split for row in rows_of(sides.samplers.unshown)}
+    if any(row.key in unshown for row, _ in partners.unpaired):
+        return (
+            "The trainer's process has a pass without grad on the latents that it trains, and nothing shows that this "
+            "pass made them: it may only recompute old log-probs. If it is the sampler, give its step function to "
+            "--tap, "
+            'or put it inside `with paritycheck.label("rollout")`. If not, give the rollout\'s dump as a second path'
+        )
+    if Disposition.OFF_POLICY in reasons or partners.in_doubt:
+        return "No paired train row is known to be on-policy: an optimizer step lies between each and its rollout"
+    if any(match.candidates for _, match in partners.unpaired):
+        return (
+            "No row paired: the train rows have the rollout's latents, but the cond of none of its rows. Replay its "
+            "cond"
+        )
+    if partners.unpaired:
+        return (
+            f"There is nothing to pair: none of the {len(partners.unpaired)} train rows has a rollout row's latent. "
+            "Either the dumps are unrelated, or the trainer noises its latents afresh, as NFT does. "
+            "Then no row can have a partner: compare two runs of the trainer"
+        )
+    if reasons & {Disposition.LEFT_OUT, Disposition.BUDGET_IN_DOUBT}:
+        return "A row filter or the byte budget left out every train row's partner. Raise them, equally on both sides"
+    if Disposition.STRAY in reasons:
+        return (
+            "The trainer made no call with grad on a rollout's row. Capture it further, with a larger --budget if "
+            "need be"
+        )
+    return "No train row is the policy's: no model was called with grad, or held by an optimizer, with its adapter on"

@@ -1,0 +1,42 @@
+"""The formulas of a stochastic denoising step, in fp64."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+HALF_LOG_2PI = math.log(2 * math.pi) / 2
+
+
+@dataclass(frozen=True)
+class Density:
+    """A way to score a next latent: -(weight * squared residual + constant), for each element."""
+
+    std: float
+    weight: float
+    constant: float = 0.0
+    summed: bool = False
+
+    def __call__(self, latent: np.ndarray, mean: np.ndarray) -> float:
+        each = -self.weight * float(np.mean(np.square(latent - mean))) - self.constant
+        return each * latent.size if self.summed else each
+
+
+def densities(stds: Iterable[float]) -> list[Density]:
+    """A Gaussian with and without its constants, and the bare squared residual of CPS; as a mean, and then as a sum."""
+    forms = [
+        (std, weight, constant)
+        for std in stds
+        if 1e-100 < std < 1e100
+        for weight, constant in ((0.5 / std**2, math.log(std) + HALF_LOG_2PI), (0.5 / std**2, 0.0), (1.0, 0.0))
+    ]
+    return [Density(*form, summed) for summed in (False, True) for form in forms]
+
+
+def mean_slope(sde_type: object, sigma: float, following: float, std: float) -> float:
+    """How the step's mean moves with the guided output."""
+    if sde_type == "cps":
+        return float(-sigma * (1 - following) + (1 - sigma) * np.sqrt(max(following**2 - std**2, 0.0)))
+    dt = following - sigma
+    return float((1 + std**2 / -dt * (1 - sigma) / (2 * sigma)) * dt)
