@@ -3,10 +3,10 @@
 import os
 
 from paritycheck.hooks.boot.imports import ImportWatcher
-from paritycheck.hooks.boot.known_taps import KNOWN_TAPS
 from paritycheck.hooks.boot.variable import VARIABLE, abandon
+from paritycheck.hooks.frameworks.table import TABLE
 
-_KNOWN_MODULES = frozenset(tap.partition(":")[0] for tap in KNOWN_TAPS)
+_KNOWN_MODULES = frozenset(step["function"].partition(":")[0] for entry in TABLE for step in entry.get("steps", ()))
 
 
 class _Startup:

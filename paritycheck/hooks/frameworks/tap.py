@@ -1,0 +1,111 @@
+"""Record the calls of one step function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paritycheck.hooks.capture.current import current, fail, guarded, note
+from paritycheck.hooks.engines.protocol import row_fraction
+from paritycheck.hooks.frameworks.entries import Step
+from paritycheck.hooks.frameworks.reading import read_arguments, read_results, read_schedule, read_settings
+from paritycheck.hooks.tensors.memory import unobserved
+from paritycheck.hooks.tensors.steps import add_tensors, open_step, write_step
+
+
+@dataclass(eq=False)
+class Tap:
+    # MODULE:FUNCTION, as the user gave it if they did.
+    name: str
+    step: Step
+    asked: bool
+
+
+@dataclass(frozen=True)
+class _Open:
+    """A call whose arguments are recorded."""
+
+    bound: inspect.BoundArguments
+    # Results that the caller did not ask for.
+    extra: frozenset[str]
+    finish: Callable[[Any], None]
+
+
+@guarded
+def _open(tap: Tap, function: Callable[..., Any], args: Any, kwargs: Any) -> _Open | None:
+    capture = current()
+    if capture is None or torch._C._current_graph_task_id() != -1 or not capture.has_room():
+        return None
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        # The call itself is about to raise this.
+        return None
+    bound.apply_defaults()
+    name, step = tap.name.replace(":", "."), tap.step
+    known = read_arguments(step, {**kwargs, **bound.arguments})
+    sample, output, given = known["sample"], known["model_output"], known["prev_sample"]
+    if not (isinstance(sample, Tensor) and isinstance(output, Tensor) and sample.dim() and len(sample)):
+        problem = f"{name} has no tensors called sample and model_output"
+        if tap.asked:
+            fail(f"the tap {problem}; tap another function, or use tap()")
+        else:
+            note(f"A step was left out: {problem}.")
+        return None
+    # verl-omni's step runs inside an engine, which knows the request and how it is sharded.
+    parallel = {axis: part for engine in capture.engines for axis, part in engine.parallel().items()}
+    context = {key: value for engine in capture.engines for key, value in engine.circumstances(False).items()}
+    capture.settle(sample.device, row_fraction(capture.settings.rows, parallel))
+    sheet = open_step(capture, len(sample), sample, capture.process.row_fraction)
+    with unobserved():
+        schedule, settings = read_schedule(step, known, len(sample)), read_settings(step, known)
+    add_tensors(sheet, {"sample": sample, "model_output": output, **schedule})
+
+    @guarded
+    def finish(result: Any) -> None:
+        results = read_results(step, result, sample)
+        # What the function returns is what it scored, after any rounding of its own.
+        scored = results.get("prev_sample")
+        ordered = {key: results.get(key) for key in ("mean", "std", "log_prob")}
+        add_tensors(sheet, ordered | {"prev_sample": given if scored is None else scored})
+        write_step(sheet, name, settings, parallel, grad=output.requires_grad, drew=given is None, **context)
+
+    return _Open(bound, _request(step, bound), finish)
+
+
+def _request(step: Step, bound: inspect.BoundArguments) -> frozenset[str]:
+    extra: list[str] = []
+    for argument, results in step.requests.items():
+        if isinstance(listed := bound.arguments.get(argument), list | tuple):
+            lacking = [result for result in results if result not in listed]
+            bound.arguments[argument] = [*listed, *lacking]
+            extra += lacking
+    return frozenset(extra)
+
+
+@guarded
+def _without(result: Any, extra: frozenset[str]) -> Any:
+    if not isinstance(result, Mapping) or extra.isdisjoint(result):
+        return result
+    return type(result)(**{name: value for name, value in result.items() if name not in extra})
+
+
+def tapped(tap: Tap, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        call = None if torch.compiler.is_compiling() else _open(tap, function, args, kwargs)
+        if call is None:
+            return function(*args, **kwargs)
+        if call.extra:
+            args, kwargs = call.bound.args, call.bound.kwargs
+        result = function(*args, **kwargs)
+        call.finish(result)
+        as_asked = _without(result, call.extra)
+        return result if as_asked is None else as_asked
+
+    step._paritycheck_tap = tap  # type: ignore[attr-defined]
+    return step
