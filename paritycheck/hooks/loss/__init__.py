@@ -1,0 +1,1 @@
+"""Follow a run through its loss, its gradients and its updates."""

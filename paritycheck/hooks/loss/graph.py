@@ -1,0 +1,171 @@
+"""Find GRPO's ratio, and the residual below it, in autograd's graph between a loss and the DiT's outputs.
+
+Autograd has saved both for the backward pass, so reading them computes nothing. The residual is what the log-prob's
+gradient is a multiple of; read here, it is free of the advantage, the clipping, a KL term and the loss's scale.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from paritycheck.hooks.loss.saved import SavedHooks
+from paritycheck.hooks.tensors.memory import unobserved
+from paritycheck.hooks.tensors.nested import plain
+
+# The key in a node's metadata under which a recorded call leaves its mark. A checkpoint's node may have several.
+MARK = "paritycheck"
+# A loss has some tens of nodes. Past this many, the walk is inside a model that was not recorded.
+MOST_NODES = 20_000
+
+Node = Any
+
+_RESHAPES = frozenset(
+    {"Alias", "Cat", "Clone", "Expand", "ReshapeAlias", "Squeeze", "Stack", "T", "ToCopy", "Transpose", "Unsqueeze"}
+    | {"UnsafeView", "View", "Permute"}
+)
+_CLAMPS = frozenset({"Clamp", "ClampMax", "ClampMin", "NanToNum"})
+_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Neg"})
+
+
+class UnreadableError(Exception):
+    """The graph cannot be read without disturbing the run. The message ends the sentence that says so."""
+
+
+@dataclass(eq=False)
+class Mark:
+    """A recorded call whose output has a graph."""
+
+    folder: Path
+    seq: int
+    rows: int
+    # In fp16: the gradient's elements that were flushed to zero, and the elements of the rows that had any.
+    underflow: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Square:
+    tensor: Tensor
+    marks: list[Mark]
+    unscaled: bool
+
+
+@dataclass(frozen=True)
+class Exponential:
+    node: Node
+    tensor: Tensor
+    marks: list[Mark]
+    plain: bool
+    averaged: bool
+    clip: tuple[float, float] | None
+    squares: list[Square]
+
+
+def _kind(node: Node) -> str:
+    return str(node.name()).partition("Backward")[0]
+
+
+def _inputs(node: Node) -> list[Node]:
+    return [below for below, _ in node.next_functions if below is not None]
+
+
+def below(roots: Iterable[Node], through: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+    """The nodes that the roots reach. The walk ends at a DiT's output, and at a node that it may not pass."""
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for node in found:
+        if MARK not in node.metadata and through(node):
+            found += (new := [each for each in dict.fromkeys(_inputs(node)) if each not in seen])
+            seen.update(new)
+        if len(found) > MOST_NODES:
+            raise UnreadableError(f"its graph has more than {MOST_NODES} operators outside the DiT")
+    return found
+
+
+def marks_among(nodes: Iterable[Node]) -> list[Mark]:
+    return sorted({mark for node in nodes for mark in node.metadata.get(MARK, ())}, key=lambda mark: mark.seq)
+
+
+def mark_checkpoints(roots: list[Node], waiting: dict[int, list[Mark]]) -> None:
+    """Calls within a reentrant checkpoint have no graph yet. `waiting` has their marks by the checkpoint's node."""
+
+    def is_other(node: Node) -> bool:
+        if "Checkpoint" in node.name() and node._sequence_nr() in waiting:
+            node.metadata[MARK] = waiting.pop(node._sequence_nr())
+        return MARK not in node.metadata
+
+    below(roots, is_other)
+
+
+def _saved(node: Node, name: str, hooks: SavedHooks) -> Tensor:
+    if hooks.cover(node, name):
+        raise UnreadableError("its tensors are saved through hooks, as under checkpointing or offloading")
+    try:
+        tensor = plain(getattr(node, f"_saved_{name}"))
+    except RuntimeError:
+        # The backward pass is about to raise the same.
+        raise UnreadableError("its saved tensors were freed or overwritten") from None
+    if tensor is None:
+        raise UnreadableError("its tensors are not dense")
+    return tensor.detach()
+
+
+def exponentials(nodes: list[Node], hooks: SavedHooks) -> Iterator[Exponential]:
+    """Each exp(new - old), where only `new` has a gradient. exp(reference - new), of a KL term, is not one."""
+    for node in nodes:
+        if _kind(node) != "Exp" or MARK in node.metadata:
+            continue
+        between = below(_inputs(node), lambda each: _kind(each) in _RESHAPES | _CLAMPS | _ARITHMETIC)
+        differences = [each for each in between if _is_less_a_constant(each)]
+        under = below(differences)
+        if not (marks := marks_among(under)):
+            continue
+        tensor = _saved(node, "result", hooks)
+        if 0 < tensor.numel() <= sum(mark.rows for mark in marks):
+            yield Exponential(
+                node,
+                tensor,
+                marks,
+                plain=all(_kind(each) in _RESHAPES | _CLAMPS or each in differences for each in between),
+                averaged=any(_kind(each) in ("Mean", "MseLoss") for each in under),
+                clip=_clip(node, nodes),
+                squares=list(_squares(differences, hooks)),
+            )
+
+
+def _is_less_a_constant(node: Node) -> bool:
+    return _kind(node) == "Sub" and [each is not None for each, _ in node.next_functions][:2] in ([True, False], [True])
+
+
+def _clip(ratio: Node, nodes: list[Node]) -> tuple[float, float] | None:
+    for node in nodes:
+        if node.name() == "ClampBackward1" and ratio in _inputs(node):
+            low, high = node._saved_min, node._saved_max
+            if low is not None and high is not None and -1e30 < low <= 1 <= high < 1e30:
+                return float(low), float(high)
+    return None
+
+
+def _is_square(node: Node) -> bool:
+    if node.name() == "PowBackward0":
+        return bool(node._saved_exponent == 2)
+    edges = node.next_functions
+    return _kind(node) == "MseLoss" or (_kind(node) == "Mul" and len(edges) == 2 and edges[0] == edges[1])
+
+
+def _squares(differences: list[Node], hooks: SavedHooks) -> Iterator[Square]:
+    """The squares nearest to the log-prob. Any below them belong to the guidance, such as a rescaling by norms."""
+    for node in below(differences, lambda each: not _is_square(each)):
+        if MARK in node.metadata or not _is_square(node) or not (marks := marks_among(below([node]))):
+            continue
+        tensor = _saved(node, "self", hooks)
+        if _kind(node) == "MseLoss":
+            with unobserved():
+                tensor, unscaled = tensor - _saved(node, "target", hooks), True
+        else:
+            made = below(_inputs(node), lambda each: _kind(each) in _RESHAPES)
+            unscaled = all(_kind(each) in _RESHAPES or _kind(each) in ("Sub", "Rsub") for each in made)
+        if tensor.dim() > 1 and 0 < len(tensor) <= sum(mark.rows for mark in marks) and tensor[0].numel() > 1:
+            yield Square(tensor, marks, unscaled)

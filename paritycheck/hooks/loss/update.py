@@ -1,0 +1,176 @@
+"""What is recorded of one step of an optimizer: each gradient whole, and a sample of each weight before and after.
+
+A copy of the weights would not fit beside a real model, and a sample settles the share that changed.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paritycheck.dump.fingerprints import digest, digest_array
+from paritycheck.dump.loss import SAMPLED, Trained
+from paritycheck.hooks.loss.parts import Names, Part, parts_of
+from paritycheck.hooks.tensors.device import Queues, hashes_on_device
+from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host
+from paritycheck.hooks.tensors.nested import dtype_name, plain
+
+
+@dataclass(frozen=True)
+class _Weight:
+    tensor: Tensor
+    part: Part
+    rate: float | None
+
+    def elements(self, tensor: Tensor | None) -> Tensor | None:
+        """The part's elements, of the weight or of its gradient."""
+        local = None if tensor is None else plain(tensor)
+        if local is None or not has_memory(local):
+            return None
+        flat = local.detach().reshape(-1)
+        return flat if self.part.span is None else flat[self.part.span]
+
+
+def _weights(optimizer: Any, names: Names, rank: int) -> Iterator[_Weight]:
+    for group in optimizer.param_groups:
+        rate = float(group["lr"]) if isinstance(group.get("lr"), float | int | Tensor) else None
+        for tensor in group["params"]:
+            local = plain(tensor)
+            trained = tensor.requires_grad or tensor.grad is not None
+            if trained and local is not None and local.is_floating_point() and local.numel() and has_memory(local):
+                finite_rate = rate if rate is not None and math.isfinite(rate) else None
+                yield from (_Weight(tensor, part, finite_rate) for part in parts_of(tensor, local, names, rank))
+
+
+def _sample(elements: Tensor) -> Tensor:
+    # An odd stride does not stay in one column of a matrix whose width is a power of two.
+    stride = len(elements) // SAMPLED
+    return elements[: SAMPLED * (stride - 1 | 1) : stride - 1 | 1] if stride else elements
+
+
+def _gathered(tensors: Sequence[Tensor]) -> Tensor:
+    """Small flat tensors, end to end on the host, with one copy from each device."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(index)
+    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    joined = [torch.cat([tensors[index] for index in group]).cpu().to(dtype) for group in groups.values()]
+    if len(joined) == 1:
+        return joined[0]
+    pieces: dict[int, Tensor] = {}
+    for group, whole in zip(groups.values(), joined, strict=True):
+        pieces |= zip(group, whole.split([len(tensors[index]) for index in group]), strict=True)
+    return torch.cat([pieces[index] for index in range(len(tensors))])
+
+
+def _digest(gradient: Tensor, queues: Queues) -> Callable[[], Sequence[int]]:
+    if hashes_on_device(gradient):
+        return queues.of(gradient).digests(gradient, 1)
+    host = on_host(gradient)
+    found = [digest(memory(host))]
+    return lambda: found
+
+
+def _sizes(gradient: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    dtype = torch.promote_types(gradient.dtype, dtype)
+    return [torch.linalg.vector_norm(gradient, 2, 0, True, dtype=dtype), gradient.sum(0, True, dtype=dtype)]
+
+
+class Step:
+    """Made before the optimizer's step."""
+
+    def __init__(self, optimizer: Any, names: Names, rank: int) -> None:
+        self.optimizer = optimizer
+        every = [(weight, weight.elements(weight.tensor)) for weight in _weights(optimizer, names, rank)]
+        held = [(weight, elements) for weight, elements in every if elements is not None and len(elements)]
+        self.weights = [weight for weight, _ in held]
+        self._sizes = [len(elements) for _, elements in held]
+        samples = [_sample(elements) for _, elements in held]
+        self._lengths = [len(sample) for sample in samples]
+        self._before = _gathered(samples) if samples else torch.empty(0)
+        self._gradients: list[tuple[str, float | None, float] | None] = []
+
+    def read_gradients(self) -> None:
+        gradients = [weight.elements(weight.tensor.grad) for weight in self.weights]
+        present = {index: dense(each) for index, each in enumerate(gradients) if each is not None and len(each)}
+        self._gradients, self._pulled = (
+            [None] * len(gradients),
+            torch.zeros(len(self._before), dtype=torch.bool, device="cpu"),
+        )
+        if not present:
+            return
+        queues = Queues()
+        digests = [_digest(gradient, queues) for gradient in present.values()]
+        sizes = _gathered([size for gradient in present.values() for size in _sizes(gradient, torch.float32)])
+        queues.collect()
+        # GradScaler leaves it to a fused optimizer to divide by the scale.
+        scale = getattr(self.optimizer, "grad_scale", None)
+        divisor = float(scale) if isinstance(scale, Tensor) else 1.0
+        for (index, gradient), found, (norm, total) in zip(
+            present.items(), digests, sizes.view(-1, 2).tolist(), strict=True
+        ):
+            if not math.isfinite(norm + total):
+                # The squares of finite numbers can overflow in fp32.
+                norm, total = map(float, _sizes(gradient, torch.float64))
+            finite = math.isfinite(norm + total)
+            self._gradients[index] = (
+                f"{found()[0]:016x}",
+                norm / divisor if finite else None,
+                total / divisor if finite else 0.0,
+            )
+        has_one = torch.from_numpy(np.repeat([each is not None for each in self._gradients], self._lengths))
+        self._pulled[has_one] = _gathered([_sample(gradient) for gradient in present.values()]) != 0
+
+    def record(self, unnamed: Iterator[int]) -> tuple[Trained, ...]:
+        """`unnamed` numbers the tensors that are no DiT's weights."""
+        now = [weight.elements(weight.tensor) for weight in self.weights]
+        samples = [_sample(elements) for elements in now if elements is not None]
+        if [len(sample) for sample in samples] != self._lengths:
+            # The step has freed or offloaded the weights.
+            return ()
+        before, after = self._before, _gathered(samples)
+        starts = np.cumsum([0, *self._lengths])
+
+        def per_weight(values: Tensor) -> list[Any]:
+            array = values.numpy()
+            return list(
+                np.add.reduceat(array, starts[:-1], dtype=np.int64 if array.dtype == bool else np.float64).tolist()
+            )
+
+        casts = before.dtype, torch.bfloat16, torch.float16
+        changed = list(
+            zip(*(per_weight((before.to(cast) != after.to(cast)) & self._pulled) for cast in casts), strict=True)
+        )
+        pulled, filled = per_weight(self._pulled), per_weight(before != 0)
+        squares, old, new = per_weight((after - before).double().square()), before.numpy(), after.numpy()
+        records = []
+        for index, weight in enumerate(self.weights):
+            part, span = weight.part, slice(starts[index], starts[index + 1])
+            gradient, norm, total = self._gradients[index] or (None, 0.0, 0.0)
+            change = math.sqrt(squares[index] / self._lengths[index])
+            records.append(
+                Trained(
+                    name=part.name or f"(tensor {next(unnamed)} of the optimizer)",
+                    named=part.name is not None,
+                    shard=part.shard,
+                    size=self._sizes[index],
+                    dtype=dtype_name(weight.tensor.dtype),
+                    matrix=part.matrix,
+                    gradient=gradient,
+                    norm=norm,
+                    total=total,
+                    rate=weight.rate,
+                    before=f"{digest_array(old[span]):016x}",
+                    after=f"{digest_array(new[span]):016x}",
+                    was_zero=not filled[index],
+                    change=change if math.isfinite(change) else None,
+                    pulled=pulled[index],
+                    changed=changed[index],
+                )
+            )
+        return tuple(records)
