@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from paritycheck.loss_result import Loss
+
 Verdict = Literal["parity", "equivalent", "mismatch", "inconclusive"]
 Confidence = Literal["confirmed", "likely"]
 Cause = Literal[
@@ -21,6 +23,9 @@ Cause = Literal[
     "cfg",
     "schedule",
     "latent-rounding",
+    "old-log-prob",
+    "gradient",
+    "update",
     "log-prob",
     "skipped",
     "token-order",
@@ -327,6 +332,8 @@ class Result:
     sites: tuple[Site, ...] = ()
     findings: tuple[Finding, ...] = ()
     log_prob: LogProb | None = None
+    # None where no trainer ran.
+    loss: Loss | None = None
     heat_map: HeatMap | None = None
     coverage: Coverage = Coverage()
     # Reasons for a mismatch other than unequal tensors. No waiver lifts them.

@@ -52,10 +52,12 @@ def parse_size(text: str) -> int:
 def checked_capture(budget: str | None, **options: Any) -> "Settings":
     """A capture with no folder yet, so that a mistake in the options leaves none behind."""
     from paritycheck.hooks.boot.settings import Settings, default_budget
+    from paritycheck.hooks.frameworks.entries import users_entries
 
     given: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in options.items() if value is not None
     }
+    given["frameworks"] = users_entries()
     return Settings(out="", budget=default_budget(options["values"]) if budget is None else parse_size(budget), **given)
 
 

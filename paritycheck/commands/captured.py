@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from paritycheck.dump.engines import silent_engines
+from paritycheck.dump.hook_points import lookalike_advice, silent_steps
 from paritycheck.dump.reader import Dump
 from paritycheck.hooks.boot.settings import Settings
 
@@ -59,7 +60,9 @@ def warnings(dump: Dump, capture: Settings) -> list[str]:
     if any(event.record.kind == "call" and event.record.request is None for event in events):
         fired = {layout.model for layout in layouts}
         silent = [tap for tap in capture.taps if tap.replace(":", ".") not in fired]
-        found += [f"--tap {tap} recorded nothing: no such function was called." for tap in silent]
+        advice = max(map(lookalike_advice, dump.folders), key=len)
+        found += [f"--tap {tap} recorded nothing: no such function was called. {advice}." for tap in silent]
+    found += [f"{sentence}." for sentence in silent_steps(dump.folders)]
     if not any(len(event.digests) for event in events if event.record.kind == "call"):
         found.append(f"--rows {capture.rows} kept no row. Raise it.")
     return found

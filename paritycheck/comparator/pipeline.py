@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from paritycheck.comparator.diagnosis.diagnose import diagnose
 from paritycheck.comparator.evidence.case import Case, gather
 from paritycheck.comparator.judging.stage import judge
+from paritycheck.comparator.loss.stage import follow_loss
 from paritycheck.comparator.matching.groups import match_sites
 from paritycheck.comparator.pairing.sides import Sides
 from paritycheck.comparator.pairing.stage import pair_rows
@@ -27,4 +28,4 @@ def compare_dumps(split: Sequence[Sides], clip_range: float, progress: Progress)
     judgement = judge(matching, progress)
     case = gather(judgement, clip_range)
     findings = diagnose(case)
-    return Comparison(summarise(case, findings), case)
+    return Comparison(follow_loss(case, summarise(case, findings), clip_range), case)

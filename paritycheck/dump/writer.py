@@ -80,6 +80,9 @@ class Writer:
         with open(self.path / name, "a", encoding="utf-8", errors="replace") as file:
             file.write(" ".join(text.split()) + "\n")
 
+    def add_file(self, name: str, content: bytes) -> None:
+        self._write(name, [content])
+
     def end(self, suffix: str, reason: str) -> None:
         """Mark the capture capped or incomplete. The rename works on a full disk, where the reason may be lost."""
         self._status = self._status.rename(self._status.with_suffix(suffix))

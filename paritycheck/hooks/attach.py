@@ -55,7 +55,7 @@ def attach(
 
     from paritycheck.hooks.capture.current import active
     from paritycheck.hooks.capture.process import place_in_job
-    from paritycheck.hooks.frameworks.taps import install as install_taps
+    from paritycheck.hooks.frameworks.entries import users_entries
     from paritycheck.hooks.install import start
     from paritycheck.hooks.model.instances import find_optimizers
     from paritycheck.hooks.recorder.bound import reach_bound_forward
@@ -69,12 +69,13 @@ def attach(
     asked = Settings("", side, values, taps=lists[0], sites=lists[1], rows=rows, budget=budget, ops=lists[2], loss=loss)
     capture = active()
     if capture is None:
+        asked = replace(asked, frameworks=users_entries())
         # The side is this model's own: another may be attached as the other side.
         folder = _folder(None if out is None else Path(out), shared=place_in_job()[1] > 1)
         capture = start(replace(asked, out=str(folder), side=None), discover=False)
     else:
         capture.add_taps(asked.taps)
-        install_taps(capture, asked.taps)
+        capture.taps.add(asked.taps)
     instance = watch(capture, unwrap(model))
     instance.side = side or instance.side
     cover(model)

@@ -5,7 +5,8 @@ from paritycheck.hooks.boot.settings import Settings
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import activate
 from paritycheck.hooks.engines.registry import engines_for
-from paritycheck.hooks.frameworks import taps
+from paritycheck.hooks.frameworks.taps import Taps
+from paritycheck.hooks.loss.watch import LossWatch
 from paritycheck.hooks.recorder import compiled, discovery, forward, ranks, updates
 
 
@@ -21,7 +22,10 @@ def start(settings: Settings, discover: bool, imports: ImportWatcher | None = No
     capture.engines = engines_for(capture)
     for engine in capture.engines:
         engine.install()
-    taps.install(capture, settings.taps)
+    capture.taps = Taps(capture)
+    if settings.loss:
+        capture.loss = LossWatch(capture)
+        capture.loss.install()
     if discover:
         discovery.install(capture)
     return capture

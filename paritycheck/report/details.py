@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from paritycheck.numerics.distances import INFINITE_ULPS
 from paritycheck.numerics.dtypes import short
 from paritycheck.report.acceptance import accuracy_table, replay_lines
+from paritycheck.report.loss import loss_lines, update_table
 from paritycheck.report.text import count
 from paritycheck.result import Bound, Result, Site, StepGap
 
@@ -34,6 +35,7 @@ def sections(result: Result, limit: int) -> list[Section]:
         _entry_dtypes(result),
         _differences(result, limit),
         _log_probs(result, limit * 2),
+        Section("Loss and updates", list(loss_lines(result.loss, limit)), update_table(result.loss, limit)),
         Section("Waivers", list(waiver_lines(result))),
         _tightest(result.tightest),
         Section(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from paritycheck.report.acceptance import acceptance_line, rounding_hint
+from paritycheck.report.loss import ratio_line
 from paritycheck.report.text import count
 from paritycheck.result import Finding, Result, StandardCheck
 
@@ -107,6 +108,10 @@ def items(result: Result) -> list[Topic]:
 
 
 def gap_line(result: Result) -> str | None:
+    return "; ".join(filter(None, (_computed_gap(result), ratio_line(result.loss)))) or None
+
+
+def _computed_gap(result: Result) -> str | None:
     if (gap := result.log_prob) is None:
         return None
     text = f"log-prob gap {gap.log_prob_mean_abs_diff:.1e}" + (" (derived)" if gap.derived else "")

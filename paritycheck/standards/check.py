@@ -10,6 +10,7 @@ from paritycheck.errors import InputError
 from paritycheck.result import Result, Series, StandardCheck
 from paritycheck.standards.digests import departure, digest_failures
 from paritycheck.standards.format import Config, Metrics, Portable, Standard
+from paritycheck.standards.gradients import gradient_doubts, gradient_failures
 from paritycheck.standards.metrics import check_series, gap_warnings, select, tightest_tolerance
 from paritycheck.standards.observation import Observation, portable_part
 from paritycheck.standards.patterns import matches
@@ -40,7 +41,11 @@ def check_run(
             raise InputError(f"{path}: --portable needs a dump, and a standard recorded from one. Leave the flag out.")
     elif record is not None:
         parts.append("digests")
+        older = replace(run, traces=run.traces | run.older_traces)
+        run = older if run.older_traces and not digest_failures(record.digests, older.digests) else run
+        failures += gradient_failures(record.gradients, run.gradients)
         failures += digest_failures(record.digests, run.digests)
+        doubts += gradient_doubts(record.gradients, run.gradients)
         recorded = standard.metrics_of(record)
     elif has_dump and standard.classes:
         doubts.append(
@@ -128,6 +133,7 @@ def compare_standards(
         failures += [f"{name}: missing from the standard" for name in observed if name in names.keys() - recorded]
     failures += [failure for each in series for failure in each.failures]
     for name in shared:
+        failures += gradient_failures(old.classes[name].gradients, new.classes[name].gradients)
         failures += digest_failures(old.classes[name].digests, new.classes[name].digests)
     notes += [f"Only one of them has the class {name}." for name in sorted(old.classes.keys() ^ new.classes.keys())]
     if (old.waivers, old.tolerances) != (new.waivers, new.tolerances):

@@ -86,6 +86,8 @@ class ClassRecord(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_
     """The bit-for-bit part, for one hardware and library class."""
 
     digests: Annotated[dict[Side, SideDigests], Meta(min_length=1)]
+    # "<digest> <norm>" of each update's gradient.
+    gradients: dict[str, Annotated[str, Meta(pattern=r"^[0-9a-f]{16} (inf|\d+(\.\d+)?(e[+-]\d+)?)\Z")]] = {}
     # None for the class recorded last: its own are at the top of the file, where miles_diffusion's checker looks.
     metrics: Metrics | None = None
     provenance: Provenance | None = None

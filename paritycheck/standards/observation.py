@@ -10,7 +10,9 @@ from paritycheck.numerics.dtypes import short
 from paritycheck.result import PASSES, LogProb, Result
 from paritycheck.standards.digests import Trace, trace
 from paritycheck.standards.format import Metrics, Portable, Provenance, SideDigests
+from paritycheck.standards.gradients import Pins, pin_gradients
 from paritycheck.standards.metrics import round_up
+from paritycheck.standards.older import without_newer_steps
 from paritycheck.standards.provenance import machine_class, of_dump, of_this_machine
 
 # Two fp32 ULPs of a log-prob near 1. A gap below it is rounding, even where the recording happened to show none.
@@ -27,6 +29,9 @@ class Observation:
     # None where the run has no dump.
     machine_class: str | None = None
     traces: dict[Side, Trace] = field(default_factory=dict)
+    # The sides that an earlier release would have traced otherwise.
+    older_traces: dict[Side, Trace] = field(default_factory=dict)
+    gradients: Pins = field(default_factory=dict)
 
     @property
     def digests(self) -> dict[Side, SideDigests]:
@@ -41,6 +46,7 @@ def observe(name: str, split: Sequence[Sides], result: Result, metrics: Metrics 
         for side in sorted(sides.present):
             events.setdefault(side, []).extend(sides.events[side])
     calls = {side: [event for event in found if event.record.kind == "call"] for side, found in events.items()}
+    older = {side: without_newer_steps(found) for side, found in events.items()}
     return Observation(
         name=name,
         result=result,
@@ -48,6 +54,8 @@ def observe(name: str, split: Sequence[Sides], result: Result, metrics: Metrics 
         provenance=of_dump([sides.dump.path for sides in split], calls),
         machine_class=machine_class(calls),
         traces={side: trace(found) for side, found in events.items()},
+        older_traces={side: trace(found) for side, found in older.items() if len(found) < len(events[side])},
+        gradients=pin_gradients([sides.dump for sides in split]),
     )
 
 

@@ -9,6 +9,7 @@ from paritycheck.errors import InputError
 from paritycheck.standards.check import portable_changes
 from paritycheck.standards.digests import departure, digest_failures
 from paritycheck.standards.format import FORMAT_VERSION, ClassRecord, Config, Metrics, Provenance, Standard
+from paritycheck.standards.gradients import gradient_failures
 from paritycheck.standards.metrics import check_series, select, without_timings
 from paritycheck.standards.observation import Observation, portable_part
 from paritycheck.standards.provenance import RECIPE_PREFIX, changes
@@ -36,7 +37,7 @@ def build_standard(
         classes.pop(run.machine_class, None)
         if classes and old.portable and old.portable.log_prob_bound and portable.log_prob_bound:
             portable = replace(portable, log_prob_bound=max(portable.log_prob_bound, old.portable.log_prob_bound))
-        classes[run.machine_class] = ClassRecord(digests=run.digests)
+        classes[run.machine_class] = ClassRecord(digests=run.digests, gradients=run.gradients)
     return Standard(
         format=FORMAT_VERSION,
         meta=old.meta | {"commit": run.provenance["commit"], "source": old.meta.get("source", path.stem)},
@@ -77,6 +78,7 @@ def _require_repeat(first: Observation, other: Observation, metrics: Metrics, co
         )
     series = check_series(metrics, other.metrics or {}, config.tolerances)
     failures = [failure for each in series for failure in each.failures]
+    failures += gradient_failures(first.gradients, other.gradients)
     failures += digest_failures(first.digests, other.digests)
     if left := departure(first.digests, other.traces):
         failures.append(f"they part at {left.site or 'an unknown site'} ({left.side}, {left.step})")
@@ -99,6 +101,9 @@ def describe_change(old: Standard | None, new: Standard, machine_class: str | No
         for side, digests in after.digests.items():
             if (was := before.digests[side].total if side in before.digests else "none") != digests.total:
                 yield f"{side} digest: {was} -> {digests.total}"
+        yield from gradient_failures(before.gradients, after.gradients)
+        if len(before.gradients) != len(after.gradients):
+            yield f"gradients pinned: {len(before.gradients)} updates -> {len(after.gradients)}"
     for name in old.classes.keys() - new.classes.keys():
         yield f"class dropped, since it was recorded from another recipe or coverage: {name}"
     recorded = old.metrics if before is None else old.metrics_of(before)

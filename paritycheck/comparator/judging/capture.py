@@ -10,7 +10,8 @@ from paritycheck.comparator.pairing.rows import rows_of
 from paritycheck.comparator.pairing.stage import Pairing
 from paritycheck.comparator.sharding.ranks import Sharded, missing_ranks
 from paritycheck.dump.ending import outcome
-from paritycheck.dump.engines import silent_engines
+from paritycheck.dump.engines import engine_of, silent_engines
+from paritycheck.dump.hook_points import lookalike_advice, silent_steps
 from paritycheck.dump.schema import Ending
 from paritycheck.result import LedgerEntry
 
@@ -64,13 +65,17 @@ def _silent_taps(pairing: Pairing) -> Iterator[str]:
     """One command may name a tap for each side, so a tap is missed only by a side that has no step."""
     fired = {event.layout.model for events in pairing.events for event in events if event.record.kind == "step"}
     for side, events in zip(pairing.sides, pairing.events, strict=True):
-        if all(event.record.kind != "step" and event.record.request is None for event in events):
-            asked = {tap for folder in {event.folder for event in events} for tap in folder.process.taps}
-            for tap in sorted(asked):
+        folders = list(dict.fromkeys(event.folder for event in events))
+        if side == "train":
+            yield from silent_steps(folders)
+        # An engine has its own step, and is often given the trainer's flags too.
+        if all(event.record.kind != "step" and not engine_of(event.layout) for event in events):
+            asked = {tap: folder for folder in folders for tap in folder.process.taps}
+            for tap, folder in asked.items():
                 if tap.replace(":", ".") not in fired:
                     yield (
                         f"--tap {tap} recorded nothing, so the {side} side's step was not seen. "
-                        "Give the step function that it calls, as MODULE:FUNCTION, or leave the flag out"
+                        f"{lookalike_advice(folder)}"
                     )
 
 

@@ -63,7 +63,7 @@ class Disposition(Enum):
         "doubt",
         ("have no partner, though the other side's step was observed elsewhere. Give every step function to --tap"),
     )
-    PART_MISSING = "doubt", "are parts of a sharded call that lacks a rank. Copy every host's folders into the dump"
+    PART_MISSING = "doubt", "are of sharded calls that lack a rank's part. Copy every host's folders into the dump"
     NO_OUTPUT = "doubt", "have no output of the DiT that could be compared"
     NOT_FINITE = (
         "doubt",

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from paritycheck.errors import InputError
 
@@ -31,6 +31,8 @@ class Settings:
     ops: tuple[str, ...] = ()
     # Whether backward passes and optimizer steps are looked into.
     loss: bool = True
+    # Users' entries for the table of frameworks, as plain data.
+    frameworks: tuple[dict[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         if self.side not in (None, "train", "rollout"):
@@ -58,6 +60,6 @@ def encode(settings: Settings) -> str:
 
 def decode(text: str) -> Settings:
     fields = json.loads(text)
-    for name in ("taps", "models", "sites", "ops"):
+    for name in ("taps", "models", "sites", "ops", "frameworks"):
         fields[name] = tuple(fields.get(name, ()))
     return Settings(**fields)

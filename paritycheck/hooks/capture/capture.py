@@ -26,6 +26,8 @@ from paritycheck.hooks.capture.sample import Sample
 
 if TYPE_CHECKING:
     from paritycheck.hooks.engines.protocol import Engine
+    from paritycheck.hooks.frameworks.taps import Taps
+    from paritycheck.hooks.loss.watch import LossWatch
     from paritycheck.hooks.model.instances import Instance
     from paritycheck.hooks.model.weights import Facts
     from paritycheck.hooks.recorder.call import Call
@@ -50,8 +52,8 @@ class Capture:
         self.instance_numbers = itertools.count()
         # The call of a DiT that each thread is in.
         self.opened = _Open()
-        # Taps asked for whose function has not been wrapped yet.
-        self.waiting_taps: set[str] = set()
+        self.taps: Taps
+        self.loss: LossWatch | None = None
         # The state of torch's default generators when the last call ended.
         self.generators: list[bytes] | None = None
         self.forms: dict[object, Form] = {}

@@ -253,7 +253,10 @@ class Call:
         elif any(node.compiled and node.children for node in self._counts):
             note("Some modules ran under torch.compile: their inputs and outputs were recorded, and nothing inside.")
         modules, modules_key = self.tree.describe()
-        self.sheet.write(
+        grad = self._checkpointed or any(tensor.requires_grad for tensor in outputs)
+        if grad:
+            self.capture.taps.trainer_runs()
+        seq = self.sheet.write(
             self.tree.root.cls,
             self._arguments,
             self._flags,
@@ -263,6 +266,8 @@ class Call:
             self.tree.config,
             kind="call",
             weights=weights_id,
-            grad=self._checkpointed or any(tensor.requires_grad for tensor in outputs),
+            grad=grad,
             **self._fields,
         )
+        if grad and self.capture.loss:
+            self.capture.loss.mark(outputs, self.sheet.batch, seq)

@@ -9,7 +9,6 @@ import torch
 from paritycheck.dump.schema import CLASSES_FILE
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import active, current, guarded
-from paritycheck.hooks.frameworks.taps import tap_scripts
 from paritycheck.hooks.model.instances import Instance, register
 from paritycheck.hooks.recorder.forward import watch_class
 from paritycheck.hooks.tensors.nested import ancestry, qualified
@@ -22,7 +21,7 @@ def is_dit(capture: Capture, cls: type) -> bool:
     if models := capture.settings.models:
         names = {name for base in cls.__mro__ for name in (base.__name__, qualified(base))}
         return any(model.replace(":", ".") in names for model in models)
-    if any(engine.is_dit(cls) for engine in capture.engines):
+    if capture.taps.is_dit(cls) or any(engine.is_dit(cls) for engine in capture.engines):
         return True
     if "ModelMixin" not in ancestry(cls) or cls.__name__ in _UNET_PARTS:
         return False
@@ -37,7 +36,7 @@ def watch(capture: Capture, model: Any) -> Instance:
     watch_class(capture, type(model))
     for engine in capture.engines:
         engine.watch_class(type(model))
-    tap_scripts(capture)
+    capture.taps.wrap_scripts()
     return register(capture, model)
 
 

@@ -16,7 +16,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from paritycheck.dump.sites import repeated_site
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import active, current, fail, guarded, note
-from paritycheck.hooks.frameworks import taps
 from paritycheck.hooks.model.instances import Instance
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.recorder.call import Call, boundary_inputs
@@ -111,7 +110,7 @@ def _open(capture: Capture, model: Any, instance: Instance, args: Any, kwargs: A
             "(in sglang, --enable-breakable-cuda-graph false)"
         )
         return None
-    taps.tap_scripts(capture)
+    capture.taps.wrap_scripts()
     with capture.lock:
         if not instance.open_calls:
             # An exception from a signal handler may have left some wrappers in place.

@@ -212,8 +212,10 @@ class Sheet:
         modules_key: object = None,
         config: str = "",
         **fields: Any,
-    ) -> None:
-        """Write the record. `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
+    ) -> int:
+        """Write the record, and return its number.
+
+        `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
         capture = self.capture
         self.collect()
         for kept in self._sampled.values():
@@ -243,6 +245,7 @@ class Sheet:
             digests = np.array(joined, np.uint64).reshape(-1, max(1, len(self.rows))).T
             rows = None if len(self.rows) == self.batch else tuple(self.rows)
             capture.write(digests, sketches, self._kept.values, layout=layout, batch=self.batch, rows=rows, **fields)
+            return capture.writer.seq - 1
 
     def _layout_slots(self) -> tuple[Slot, ...]:
         slots: list[Slot] = []

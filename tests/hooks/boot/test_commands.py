@@ -113,7 +113,9 @@ def test_a_process_without_torch_loads_next_to_nothing_and_keeps_its_sitecustomi
         "paritycheck",
         "paritycheck.hooks",
         "paritycheck.hooks.boot",
-        *(f"paritycheck.hooks.boot.{name}" for name in ("imports", "known_taps", "variable")),
+        *(f"paritycheck.hooks.boot.{name}" for name in ("imports", "variable")),
+        "paritycheck.hooks.frameworks",
+        "paritycheck.hooks.frameworks.table",
         "paritycheck.hooks.startup",
         "warnings",
     }
