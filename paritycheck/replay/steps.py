@@ -8,11 +8,10 @@ import numpy as np
 from paritycheck.comparator.causes.cfg import formulas
 from paritycheck.comparator.causes.registry import explain
 from paritycheck.comparator.evidence.case import Case
-from paritycheck.comparator.evidence.log_probs import guidance_weights
 from paritycheck.comparator.evidence.symptoms import UnequalStep
 from paritycheck.comparator.pairing.steps import StepPair
 from paritycheck.dump.sites import GUIDED, MEAN, NEXT, OUTPUT, SAMPLE, SIGMAS, STD
-from paritycheck.numerics.casts import relative_distance
+from paritycheck.numerics.casts import least_squares, relative_distance
 from paritycheck.numerics.dtypes import epsilon, same_bits, widen
 from paritycheck.replay.readings import BIAS_FLOOR, STANDARD_ERRORS
 from paritycheck.result import Finding
@@ -108,7 +107,7 @@ def _exact_formulas(branches: list[np.ndarray], guided: np.ndarray) -> list[tupl
         return [("the output", 1.0, "any dtype")] * np.array_equal(widen(branches[0]), widen(guided))
     if len(branches) != 2:
         return []
-    weights = guidance_weights(np.stack([widen(one) for one in branches], axis=1), widen(guided))
+    weights = least_squares(np.stack([widen(one) for one in branches], axis=1), widen(guided))
     positive = int(np.argmax(weights))
     found = formulas(branches[positive], branches[1 - positive], float(weights[positive]), guided)
     return [(f"{name} (pos is branch {positive + 1})", scale, dtype) for name, scale, dtype in found]
@@ -144,7 +143,7 @@ def _mean(case: Case, step: StepPair) -> Finding | str | None:
     if sample is None or guided is None or mean is None or len({one.size for one in (*sample, *guided, *mean)}) > 1:
         return doubt
     bases = [np.stack([widen(sample[side]), widen(guided[side])], axis=1) for side in (0, 1)]
-    weights = [guidance_weights(basis, widen(values)) for basis, values in zip(bases, mean, strict=True)]
+    weights = [least_squares(basis, widen(values)) for basis, values in zip(bases, mean, strict=True)]
     own = [relative_distance(bases[side] @ weights[side], widen(mean[side])) for side in (0, 1)]
     if not min(own) <= _COMBINATION:
         return doubt
