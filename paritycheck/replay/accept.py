@@ -25,7 +25,9 @@ def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, 
     waived = {site.site for site in result.sites if site.waived is not None}
     exact = list(exact_findings(case, groups, kinds))
     unlike = {finding.site for finding in exact if finding.cause in UNLIKE}
-    replays = replay_rows(groups, unlike, model, case.capture, progress) if _differs_within(result) else Replays()
+    replays = (
+        replay_rows(groups, unlike, kinds, model, case.capture, progress) if _differs_within(result) else Replays()
+    )
     doubts = [*replays.doubts, *wording.doubts([one for one in replays.readings if one.owner not in waived])]
     in_steps: list[Finding] = []
     for outcome in step_outcomes(case, case.judgement.step_pairs, waived):

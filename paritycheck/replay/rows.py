@@ -40,7 +40,12 @@ class Replays:
 
 
 def replay_rows(
-    groups: Sequence[Group], unlike: Collection[str], model: str | None, capture: str, progress: Progress
+    groups: Sequence[Group],
+    unlike: Collection[str],
+    kinds: Collection[str],
+    model: str | None,
+    capture: str,
+    progress: Progress,
 ) -> Replays:
     replays, replayer = Replays(), None
     rows = _distinct(groups)
@@ -54,7 +59,7 @@ def replay_rows(
             )
             return replays
         replayer = replayer or _replayer(model)
-        script = script_of(View(group, pair), unlike)
+        script = script_of(View(group, pair), unlike, kinds)
         task = f"replaying row {number + 1} of {len(candidates)}"
         try:
             replays.readings += replayer.replay(script, partial(progress, task))

@@ -51,6 +51,8 @@ class Script:
     parts: tuple[dict[str, Part], dict[str, Part]]
     # The coarsest precision that either side computes in.
     dtype: str
+    # Whether a timestep that one side rounds within the model is let pass, whatever that leads to.
+    rounds_scalars: bool
 
     @property
     def row(self) -> DumpRow:
@@ -61,12 +63,12 @@ class Script:
         return self.row.event.layout
 
 
-def script_of(view: View, unlike: Collection[str]) -> Script:
+def script_of(view: View, unlike: Collection[str], kinds: Collection[str]) -> Script:
     """Both sides are replayed on the trainer's weights, except at the modules that are known to be `unlike`."""
     ours = {path: _part(unit.left) for path, unit in view.units.items() if unit.left.module}
     theirs = {path: _part(view.units[path].right) for path in unlike if path in ours and _stands_in(view, path)}
     dtypes = [_precision(row) for row in (view.pair.left, view.pair.right)]
-    return Script(view, _points(view), (ours, ours | theirs), max(dtypes, key=epsilon))
+    return Script(view, _points(view), (ours, ours | theirs), max(dtypes, key=epsilon), "compute-dtype" in kinds)
 
 
 def _part(half: Half) -> Part:

@@ -165,3 +165,39 @@ def test_a_vit_with_eager_attention(tmp_path, pretrained, dtype):
     gain(linears[3])(rollout)
     found = compare(run_both(tmp_path / "faulty", train, rollout, inputs), accept="rounding").findings
     assert [finding.site for finding in found if not finding.accepted] == [linears[3], attention_path]
+
+
+@pytest.mark.extended
+def test_a_pretrained_t5_with_its_outliers_and_padding(tmp_path):
+    import transformers
+
+    name = "google-t5/t5-small"
+    train, rollout = (
+        transformers.T5EncoderModel.from_pretrained(name, dtype=torch.bfloat16, attn_implementation=kind).eval()
+        for kind in ("sdpa", "eager")
+    )
+    prompts = ["A red cube on a blue sphere, in soft light, photographed from above with a wide lens.", "A cat."]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(prompts, padding=True, return_tensors="pt")
+    inputs = {"inputs_embeds": train.shared(tokens.input_ids).detach(), "attention_mask": tokens.attention_mask}
+    result = compare(run_both(tmp_path / "clean", train, rollout, inputs), accept="rounding")
+    assert result.verdict == "equivalent"
+
+    attention_path, linear = "encoder.block.2.layer.0.SelfAttention", "encoder.block.4.layer.1.DenseReluDense.wo"
+    rollout.get_submodule(attention_path).scaling *= 1.05
+    gain(linear)(rollout)
+    found = compare(run_both(tmp_path / "faulty", train, rollout, inputs), accept="rounding").findings
+    assert [finding.site for finding in found if not finding.accepted] == [attention_path, linear]
+
+
+@pytest.mark.parametrize("kinds", [("sdpa", "eager"), ("eager", "sdpa")])
+def test_each_kernel_may_have_its_own_form_of_mask(tmp_path, kinds):
+    import transformers
+
+    def encoder(kind):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 8, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+        return transformers.T5EncoderModel(transformers.T5Config(**sizes, attn_implementation=kind)).bfloat16().eval()
+
+    models = [*map(encoder, kinds)]
+    inputs = {"inputs_embeds": torch.randn(1, 12, 32).bfloat16(), "attention_mask": (torch.arange(12) < 7)[None].long()}
+    assert compare(run_both(tmp_path, *models, inputs), accept="rounding").verdict == "equivalent"

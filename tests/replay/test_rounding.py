@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from paritycheck import compare
 from tests.replay.kernels import KERNELS, USUAL, attention, change_output, gain, patch, rms_once
 from tests.replay.lab import Lab, make_dit
 
@@ -181,3 +182,4 @@ def test_a_timestep_rounded_within_the_model_is_more_than_rounding(tmp_path):
     finding = first_finding(Lab(*USUAL), tmp_path, fault)
     assert (finding.cause, finding.site) == ("compute-dtype", "time_text_embed.time_proj")
     assert "train 952.70001, rollout 952" in finding.summary
+    assert compare(tmp_path, accept=["rounding", "compute-dtype"]).verdict == "equivalent"

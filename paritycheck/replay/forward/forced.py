@@ -3,6 +3,7 @@
 Three forwards advance side by side: an exact one for each side, and a plain one that rounds after every operator.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -126,6 +127,7 @@ class _Walk:
         # The modules that are open, each with the points among its arguments.
         self.open: list[tuple[str, list[Point]]] = [("", [])]
         self.segment = _Segment()
+        self.count = itertools.count(1)
         self.readings: list[Reading] = []
 
     def run(self, inputs: dict[str, Stored]) -> list[Reading]:
@@ -163,6 +165,7 @@ class _Walk:
         for site, tensor in stop.tensors.items():
             point = self.script.points.get(site)
             if point is not None and tensor.numel() == np.prod(point.tensors[0].shape) > 0:
+                self.advance(next(self.count), len(self.script.points))
                 computed = [other.tensors[site] for other in stops]
                 if (forced := self._force(stop, site, point, computed)) is not None:
                     met.append(point)
@@ -191,7 +194,19 @@ class _Walk:
         ):
             return computed
         captured = [_tensor(stored.load(), self.device).reshape(computed[0].shape) for stored in point.tensors]
-        if stop.entering and computed[0].numel() <= SCALAR_ELEMENTS:
+        # A mask may be of truth values for one kernel, and of numbers to add for another.
+        if (
+            stop.path
+            and len(
+                {
+                    (one.is_floating_point(), one.is_complex(), one.dtype is torch.bool)
+                    for one in (*captured, computed[0])
+                }
+            )
+            > 1
+        ):
+            return None
+        if stop.entering and computed[0].numel() <= SCALAR_ELEMENTS and not self.script.rounds_scalars:
             self._note_scalar(site, captured)
             return None
         # Where both sides hold a tensor in a coarser dtype than they compute in, that is its precision.
@@ -211,9 +226,9 @@ class _Walk:
             sizes=sizes,
             unseen=tuple(self.segment.unseen),
         )
-        self.advance(len(self.readings), len(self.script.points))
         if sizes.excess or sizes.unlike_the_model:
-            if not point.certain:
+            # Masks and positions are in whatever form a kernel wants them, and count by what they lead to.
+            if not point.certain or (stop.entering and not is_activation(computed[0])):
                 if sizes.excess and sizes.excess.size < ANOTHER_MEANING:
                     self.segment.suspect = self.segment.suspect or reading
                 return None
