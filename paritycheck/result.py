@@ -358,9 +358,10 @@ class Result:
     @property
     def verdict(self) -> Verdict:
         standard = self.standard or StandardCheck(path="")
-        faults = self.acceptance is not None and self.acceptance.faults
-        if any(site.fails for site in self.sites) or faults or self.failures or standard.failures:
+        judged = self.tensors.compared or standard.parts
+        faults = self.failures or standard.failures or (self.acceptance is not None and self.acceptance.faults)
+        if faults or any(site.fails for site in self.sites) or (self.strict and judged and self.warnings):
             return "mismatch"
-        if not (self.tensors.compared or standard.parts) or self.doubts or standard.doubts:
+        if not judged or self.doubts or standard.doubts:
             return "inconclusive"
         return "equivalent" if any(site.accepted for site in self.sites) else "parity"

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 MAX_FILE_BYTES = 32 << 20
 MAX_TOML_BYTES = 1 << 20
+# On one line; a file may have many shorter lines in its place.
+MAX_DOTS = 2000
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES, if_large: str = "Use a shorter run, or fewer metrics.") -> str:
@@ -45,6 +47,13 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str, where: str) -> dict[str, Any]:
+    # The parser keeps every prefix of a dotted key, so its memory grows with the square of a key's parts.
+    dots = [line.count(".") for line in text.split("\n")]
+    if sum(count**2 for count in dots) > MAX_DOTS**2:
+        raise InputError(
+            f"{where}, line {dots.index(max(dots)) + 1}: it has {max(dots)} dots, too many to be read as keys. "
+            "Shorten the key, or break a long list into several lines."
+        )
     return _parse(lambda: tomllib.loads(text), "TOML", where, "Mend that line.")
 
 

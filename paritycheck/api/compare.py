@@ -29,6 +29,7 @@ def compare(
     clip_range: float = DEFAULT_CLIP_RANGE,
     accept: str | Sequence[str] = (),
     model: str | None = None,
+    strict: bool = False,
     progress: Progress = no_progress,
 ) -> Result:
     """Do what `paritycheck compare` does, and write nothing.
@@ -46,6 +47,7 @@ def compare(
         clip_range=clip_range,
         accept=accept,
         model=model,
+        strict=strict,
     )
     if request.subject == "standards":
         return _two_standards(request)
@@ -71,12 +73,13 @@ def _two_standards(request: Request) -> Result:
         return Standard(metrics=select(stream, globs, path) if globs else without_timings(stream))
 
     old, new = map(load, request.paths)
-    return compare_standards(request.paths, old, new, request.criteria.config.over(old), globs)
+    result = compare_standards(request.paths, old, new, request.criteria.config.over(old), globs)
+    return replace(result, strict=request.criteria.strict)
 
 
 def _plain_files(request: Request, progress: Progress) -> Result:
     result = compare_plain(request.paths[0], request.paths[1], progress)
-    return apply_waivers(with_metrics(result, request.metrics), request.criteria.config.waivers)
+    return apply_waivers(with_metrics(result, request.metrics, request.criteria), request.criteria.config.waivers)
 
 
 def _dumps(request: Request, split: Sequence[Sides], progress: Progress) -> Result:

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paritycheck.api.request import PathLike, criteria_of, optional_path
@@ -14,7 +14,7 @@ from paritycheck.errors import InputError
 from paritycheck.progress import Progress, no_progress
 from paritycheck.result import PASSES, Result
 from paritycheck.standards.format import load_standard, save_standard
-from paritycheck.standards.metrics import load_stream
+from paritycheck.standards.metrics import load_stream, stream_notes
 from paritycheck.standards.observation import observe
 from paritycheck.standards.record import build_standard, describe_change
 
@@ -36,6 +36,7 @@ def record(
     allow_mismatch: bool = False,
     accept: str | Sequence[str] = (),
     model: str | None = None,
+    strict: bool = False,
     progress: Progress = no_progress,
 ) -> Recording:
     """Do what `paritycheck record` does: write the standard that later runs must reproduce.
@@ -48,17 +49,21 @@ def record(
     if not dumps and not streams:
         raise InputError("Nothing to record. Give a dump, or --metrics JSONL.")
     old = load_standard(target) if target.exists() else None
-    criteria = criteria_of(optional_path(config), old, accept, model)
+    criteria = replace(criteria_of(optional_path(config), old, accept, model), strict=strict)
     given = [*map(load_stream, streams)]
     observations, warnings = [], []
     for index, split in enumerate(_runs(dumps, len(streams), progress)):
         folders = [sides.dump.path for sides in split]
+        name = str(folders[0] if split else streams[index])
         series = given[index] if given else own_metrics(folders)
         result = judge(split, series, criteria, progress)
+        if strict and result.warnings:
+            listed = "".join(f"\n  {warning}" for warning in result.warnings)
+            raise InputError(f"{name}: nothing was recorded, since --strict allows no warning. Mend these:{listed}")
         if split:
             warnings += _require_pass(folders, result, allow_mismatch)
-        warnings += result.warnings
-        observations.append(observe(str(folders[0] if split else streams[index]), split, result, series))
+        warnings += (*result.warnings, *stream_notes(series))
+        observations.append(observe(name, split, result, series))
     new = build_standard(observations, old, target, criteria.config, metric_globs)
     save_standard(target, new)
     changes = tuple(describe_change(old, new, observations[0].machine_class))

@@ -32,6 +32,8 @@ class Criteria:
     clip_range: float = DEFAULT_CLIP_RANGE
     # MODULE:CLASS, for the replay behind the accepted kinds of difference.
     model: str | None = None
+    # Any warning is a mismatch.
+    strict: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,7 @@ def resolve(
     clip_range: float,
     accept: str | Sequence[str] = (),
     model: str | None = None,
+    strict: bool = False,
 ) -> Request:
     given = tuple(map(Path, paths))
     stream, standard_path, config_path = map(optional_path, (metrics, standard, config))
@@ -102,7 +105,7 @@ def resolve(
         stream=stream,
         metric_globs=tuple(metric_globs),
         target=target,
-        criteria=replace(criteria, clip_range=clip_range),
+        criteria=replace(criteria, clip_range=clip_range, strict=strict),
     )
 
 

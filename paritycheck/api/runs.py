@@ -12,7 +12,7 @@ from paritycheck.progress import Progress
 from paritycheck.replay.accept import accept
 from paritycheck.result import Result, Series
 from paritycheck.standards.format import Metrics
-from paritycheck.standards.metrics import gap_warnings, load_stream
+from paritycheck.standards.metrics import gap_warnings, load_stream, stream_notes
 from paritycheck.standards.waivers import apply_waivers
 
 
@@ -30,13 +30,15 @@ def own_metrics(dumps: Sequence[Path]) -> Metrics | None:
 def judge(split: Sequence[Sides], metrics: Metrics | None, criteria: Criteria, progress: Progress) -> Result:
     """Without dumps, the result holds the metrics alone."""
     if not split:
-        return with_metrics(Result(), metrics)
+        return with_metrics(Result(), metrics, criteria)
     comparison = compare_dumps(split, criteria.clip_range, progress)
-    result = apply_waivers(with_metrics(comparison.result, metrics), criteria.config.waivers)
+    result = apply_waivers(with_metrics(comparison.result, metrics, criteria), criteria.config.waivers)
     kinds = criteria.config.accept
     return accept(result, comparison.evidence, kinds, criteria.model, progress) if kinds else result
 
 
-def with_metrics(result: Result, metrics: Metrics | None) -> Result:
+def with_metrics(result: Result, metrics: Metrics | None, criteria: Criteria) -> Result:
     series = tuple(Series(name=name, observed=points) for name, points in (metrics or {}).items())
-    return replace(result, metrics=series, warnings=(*result.warnings, *gap_warnings(metrics or {}, result.log_prob)))
+    warnings = (*result.warnings, *gap_warnings(metrics or {}, result.log_prob))
+    notes = (*result.notes, *stream_notes(metrics))
+    return replace(result, metrics=series, warnings=warnings, notes=notes, strict=criteria.strict)

@@ -30,6 +30,7 @@ def compare(
     clip_range: options.ClipRange = 1e-4,
     accept: options.Accept = None,
     model: options.ReplayedModel = None,
+    strict: options.Strict = False,
     json: options.JsonFile = None,
     markdown: options.MarkdownFile = None,
     junit: options.JunitFile = None,
@@ -62,6 +63,7 @@ def compare(
                 clip_range=clip_range,
                 accept=accept or (),
                 model=model,
+                strict=strict,
                 progress=meter,
             )
     except InputError as error:

@@ -44,6 +44,8 @@ ReplayedModel = Annotated[
     typer.Option("--model", metavar="MODULE:CLASS", help="The model that --accept replays. [default: the dump's]"),
 ]
 
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning too.")]
+
 # The reports.
 JsonFile = Annotated[Path | None, path_option("--json", metavar="FILE", text="Write the result as JSON; - is stdout.")]
 MarkdownFile = Annotated[Path | None, path_option("--markdown", metavar="FILE", text="Write a Markdown summary.")]

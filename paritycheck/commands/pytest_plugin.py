@@ -36,6 +36,7 @@ def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
         metric_globs: Sequence[str] = (),
         accept: str | Sequence[str] = (),
         model: str | None = None,
+        strict: bool = False,
     ) -> "Result":
         __tracebackhide__ = True
         from paritycheck.api.compare import compare
@@ -56,6 +57,7 @@ def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
                     metric_globs=metric_globs,
                     accept=accept,
                     model=model,
+                    strict=strict,
                 )
                 tell([f"recorded {standard}", *recording.changes])
             portable = portable or bool(standard and paths and request.config.getoption("paritycheck_portable"))
@@ -68,6 +70,7 @@ def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
                 metric_globs=metric_globs,
                 accept=accept,
                 model=model,
+                strict=strict,
             )
         except InputError as error:
             report = str(error)

@@ -23,6 +23,7 @@ def record(
     config: options.ConfigFile = None,
     accept: options.Accept = None,
     model: options.ReplayedModel = None,
+    strict: options.Strict = False,
     allow_mismatch: Annotated[bool, typer.Option("--allow-mismatch", help="Record a run that fails parity.")] = False,
 ) -> None:
     """Record a standard that later runs must reproduce.
@@ -42,6 +43,7 @@ def record(
             allow_mismatch=allow_mismatch,
             accept=accept or (),
             model=model,
+            strict=strict,
             progress=meter,
         )
     state = "new" if recording.created else "old -> new" if recording.changes else "nothing changed"

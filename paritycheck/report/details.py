@@ -4,7 +4,9 @@ import glob
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
+from paritycheck.dump.sites import is_step
 from paritycheck.numerics.distances import INFINITE_ULPS
 from paritycheck.numerics.dtypes import short
 from paritycheck.report.acceptance import accuracy_table, replay_lines
@@ -30,7 +32,6 @@ class Section:
 def sections(result: Result, limit: int) -> list[Section]:
     """`limit` caps the rows of the tables that grow with the run. JSON and HTML have all the sites."""
     found = (
-        Section("Warnings", result.warnings),
         Section("Replay", list(replay_lines(result)), accuracy_table(result, limit)),
         _entry_dtypes(result),
         _differences(result, limit),
@@ -154,19 +155,13 @@ def _coverage(result: Result) -> Iterator[str]:
     if result.tensors.compared:
         over = f", over {count(rows.paired, 'judged row')}" if rows.paired else ""
         yield f"{count(len(result.sites), 'site')} compared{over}."
-    not_judged = {
-        "reference": rows.reference,
-        "off-policy": rows.off_policy,
-        "in doubt": rows.in_doubt,
-        "left out of the capture": rows.left_out,
-        "warm-up": rows.warm_up,
-    }
-    if listed := ", ".join(f"{number} {kind}" for kind, number in not_judged.items() if number):
-        yield f"Rows not judged: {listed}."
-    if rows.unpaired_train:
-        yield f"Rows with no partner: {rows.unpaired_train}" + (
-            f", {rows.ambiguous} ambiguous." if rows.ambiguous else "."
-        )
+    for (side, what), entries in groupby(result.ledger, lambda entry: (entry.side, entry.what)):
+        if what in ("row", "step"):
+            counts = {entry.disposition: entry.count for entry in entries}
+            listed = ", ".join(f"{number} {disposition}" for disposition, number in counts.items())
+            yield f"{count(sum(counts.values()), f'{side} {what}')}: {listed}."
+    if rows.ambiguous:
+        yield f"Of the rows with no partner, {rows.ambiguous} had several candidates."
     left_out = {
         **{f"on the {side} side alone": names for side, names in zip(result.sides, coverage.one_sided, strict=True)},
         "with one name and two meanings": coverage.incomparable,
@@ -174,5 +169,7 @@ def _coverage(result: Result) -> Iterator[str]:
     }
     for why, names in left_out.items():
         if names:
-            examples = ", ".join(names[:LISTED]) + (", ..." if names[LISTED:] else "")
+            # The step's sites are few, and each of them matters.
+            shown = list(dict.fromkeys([*names[:LISTED], *filter(is_step, names)]))
+            examples = ", ".join(shown) + ", ..." * (len(shown) < len(names))
             yield f"Not compared: {count(len(names), 'site')} {why} ({examples})."

@@ -26,7 +26,8 @@ def headline(result: Result) -> str:
         return f"{sum(not series.failures for series in checked)} of {len(checked)} metric series match the standard"
     if not tensors.compared:
         return "no tensor was compared"
-    text = f"{tensors.bit_exact} of {count(tensors.compared, 'tensor')} bit-exact"
+    text = f"{result.stopped}: " if result.stopped else ""
+    text += f"{tensors.bit_exact} of {count(tensors.compared, 'tensor')} bit-exact"
     text += f", {count(tensors.dtype_mismatches, 'dtype mismatch', 'dtype mismatches')}"
     if tensors.shape_mismatches:
         text += f", {count(tensors.shape_mismatches, 'shape mismatch', 'shape mismatches')}"
@@ -47,6 +48,8 @@ def qualifiers(result: Result) -> list[str]:
         lines.append(f"A tolerance applies to {count(tolerated, 'metric')}.")
     if result.coverage.step_observed is False:
         lines.append("The step was not observed, so the verdict covers the DiT alone.")
+    if result.strict and result.warnings:
+        lines.append("Under --strict, a warning is a mismatch.")
     return lines
 
 
@@ -103,6 +106,7 @@ def items(result: Result) -> list[Topic]:
     return [
         *(item for waived, item in numbered if not waived),
         *([standard] if standard else []),
+        *([Topic(f"Warnings: {len(result.warnings)}", result.warnings)] if result.warnings else []),
         *(item for waived, item in numbered if waived),
     ]
 

@@ -50,7 +50,8 @@ def render(result: Result, width: int = WIDTH, colour: bool = False) -> str:
             lines += ["", paint(section.title), *body]
     if len(lines) >= HEIGHT:
         # By now the top has scrolled away.
-        first = _wrap(causes[0].title, width, rest="   ") if causes and result.verdict == "mismatch" else []
+        repeated = causes and (result.verdict == "mismatch" or causes[0].lines == result.warnings)
+        first = _wrap(causes[0].title, width, rest="   ") if repeated else []
         lines += ["", *top, *first]
     return "\n".join(lines) + "\n"
 

@@ -75,7 +75,7 @@ def check_run(
         machine_class=run.machine_class,
         failures=tuple(failures),
         doubts=tuple(doubts),
-        departure=departure(record.digests, run.traces) if record and not portable else None,
+        departure=departure(record.digests, run.traces) if record and not portable and failures else None,
         changes=changes(standard.provenance_of(record), provenance),
         record_command=command,
     )
@@ -84,7 +84,7 @@ def check_run(
 
 def _portable_failures(wanted: Portable, result: Result) -> Iterator[str]:
     got = portable_part(result)
-    if wanted.parity and result.verdict == "mismatch":
+    if wanted.parity and replace(result, strict=False).verdict == "mismatch":
         yield "parity: the standard claims it, and the run lacks it"
     # An inconclusive run may have lost rows with its capture, which is no evidence against it.
     for name in ("rows", "sites", "tensors") if not result.doubts else ():

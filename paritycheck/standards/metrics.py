@@ -1,6 +1,7 @@
 """Metric streams, and their series against a standard's, with miles_diffusion's verdicts."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -16,6 +17,8 @@ MAX_STREAM_BYTES = 64 << 20
 # Timings never repeat, so they are recorded only when asked for.
 TIMINGS = ("perf/*", "timing/*", "time", "*[/_]time", "*[/_]seconds")
 POINTS_SHOWN = 10
+_DEEPEST = 8
+_DECIMAL = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
 # Above any gap that rounding in fp32 leaves.
 FP32_GAP = 1e-6
 
@@ -24,9 +27,28 @@ def _is_number(value: object) -> TypeGuard[int | float]:
     return isinstance(value, float) or (type(value) is int and abs(value) <= MAX_INTEGER)
 
 
-def load_stream(path: Path) -> Metrics:
-    """Every numeric field but a line's step is a metric."""
+class Stream(Metrics):
+    """A run's metrics, with the names of its fields that never hold a number."""
+
+    labels: tuple[str, ...] = ()
+
+
+def _fields(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, object]]:
+    """A nested value's parts, under names joined by slashes."""
+    if isinstance(value, dict | list) and depth < _DEEPEST:
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _fields(f"{name}/{key}", part, depth + 1)
+    elif isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
+        yield name, float(value)
+    else:
+        yield name, int(value) if isinstance(value, bool) else value
+
+
+def load_stream(path: Path) -> Stream:
+    """Every number but a line's step is a metric, also where it is nested or written as text."""
     series: dict[str, list[Point]] = {}
+    # For each field that has held text or null: where, and what.
+    others: dict[str, tuple[int, object]] = {}
     advice = "A stream holds one JSON object a line; check that the run finished."
     for number, text in enumerate(read_text(path, MAX_STREAM_BYTES).split("\n"), 1):
         if not text.strip():
@@ -38,12 +60,29 @@ def load_stream(path: Path) -> Metrics:
         step = line.get(key) if isinstance(key, str) else None
         if step is not None and not (_is_number(step) and math.isfinite(step)):
             raise InputError(f"{path}, line {number}: its step, {key!r}, is not a number. Log a number there.")
-        for name, value in line.items():
-            if name != key and _is_number(value):
+        named = (item for item in line.items() if item[0] not in (key, "step_key"))
+        for name, value in (field for item in named for field in _fields(*item)):
+            if _is_number(value):
                 series.setdefault(name, []).append((step, value))
+            elif value is not None or name not in others:
+                others[name] = number, value
+    for name, (number, value) in others.items():
+        if name in series and value is not None:
+            raise InputError(
+                f"{path}, line {number}: the metric {name!r} is {value!r:.40}, not a number. Log one there."
+            )
     if not series:
-        raise InputError(f"{path}: holds no metrics. Check that the run wrote to it.")
-    return {name: tuple(points) for name, points in sorted(series.items())}
+        raise InputError(f"{path}: holds no metrics. Check that the run wrote numbers to it.")
+    stream = Stream({name: tuple(points) for name, points in sorted(series.items())})
+    stream.labels = tuple(sorted(others.keys() - series.keys()))
+    return stream
+
+
+def stream_notes(metrics: Metrics | None) -> list[str]:
+    if not (isinstance(metrics, Stream) and metrics.labels):
+        return []
+    names = ", ".join(metrics.labels[:POINTS_SHOWN]) + ", ..." * (len(metrics.labels) > POINTS_SHOWN)
+    return [f"These fields of the metric stream hold no number, and are not checked: {names}."]
 
 
 def select(metrics: Metrics, globs: Sequence[str], where: object) -> Metrics:
