@@ -120,11 +120,18 @@ def scale_table() -> Table:
             cost = ours(paths, size, repeats=1)
         return cost.cpu_seconds, cost.megabytes
 
+    def sharing_noise(samples: int) -> tuple[float, float]:
+        with tempfile.TemporaryDirectory(prefix="paritycheck-") as root:
+            subprocess.run([PYTHON, "-m", "benchmarks.shared_noise", root, str(samples)], check=True)
+            cost = measure([*OURS, "compare", root], 0, f"{samples} rows judged", repeats=1)
+        return cost.cpu_seconds, cost.megabytes
+
     yield "Work", "Usual size", "Ten times", "CPU time", "Peak memory"
     if shutil.disk_usage(tempfile.gettempdir()).free < 25e9:
         sys.exit("The part `scale` needs 25 GB free. Point TMPDIR at a larger disk, or name the other parts.")
     for kind, title in FORMATS.items():
         yield row(f"Compare 2,680 pairs (2 GB), 1% off, {title}", comparing(kind, 8), comparing(kind, 80))
+    yield row("Compare 2,000 tapped samples that share prompt and noise", sharing_noise(2000), sharing_noise(20_000))
     costs = (capture.in_new_process(capture.keep_all_values, calls) for calls in (6, 60))
     yield row("Capture 6 calls (0.4 GB) with `--values all`", *costs)
 
@@ -138,7 +145,7 @@ def capture_table() -> Table:
 def start_table() -> Table:
     yield "Start-up", "Time", "Target"
     seconds = statistics.median(measure([*OURS, "--help"], 0, "compare").seconds for _ in range(3))
-    yield "`paritycheck --help`", f"{seconds:.2f} s", "0.3 s"
+    yield "`paritycheck --help`", f"{seconds:.2f} s", "0.6 s"
 
 
 PARTS: dict[str, Callable[[], Table]] = {

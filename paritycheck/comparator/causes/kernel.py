@@ -28,7 +28,8 @@ def _other_rounding(case: Case, view: View, root: Root, values: Values) -> Findi
         if isinstance(row.event, Assembled)
     ]
     summary = (
-        f"{opening(root)}, {'by an amount that rounding could make' if values else 'and the values were not kept'}."
+        f"{opening(view, root)}, "
+        f"{'by an amount that rounding could make' if values else 'and the values were not kept'}."
     )
     fix = "Use one implementation on both sides, or remove the differences listed here."
     settings = {}

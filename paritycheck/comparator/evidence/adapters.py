@@ -40,8 +40,8 @@ def suspect_factor(unit: ModulePair) -> str | None:
 
 
 def suspect_weight(unit: ModulePair) -> str | None:
-    """The weight to blame for a module's unequal output: its adapter's, or else its own."""
-    own = [name for name in unit.left.weights if not name.startswith("lora_")]
+    """The weight to blame for an unequal output: an adapter's factor, or else any other, such as DoRA's magnitude."""
+    own = [name for name in unit.left.weights if name not in FACTORS]
     return suspect_factor(unit) or first_that_matters(unit, own)
 
 

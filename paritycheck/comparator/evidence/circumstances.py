@@ -8,7 +8,7 @@ from paritycheck.comparator.evidence.case import Case, size_of
 from paritycheck.comparator.evidence.roots import Root
 from paritycheck.comparator.evidence.views import ModulePair, View
 from paritycheck.comparator.matching.assembly import Assembled
-from paritycheck.dump.sites import argument_name, operator_name
+from paritycheck.dump.sites import argument_name, member_site, operator_name
 from paritycheck.numerics.dtypes import short
 
 Values = tuple[np.ndarray, np.ndarray] | None
@@ -18,7 +18,25 @@ Values = tuple[np.ndarray, np.ndarray] | None
 _BOOKKEEPING = ("training", "in_features", "out_features", "inplace")
 
 
-def opening(root: Root) -> str:
+def _unread(view: View, root: Root) -> list[str]:
+    """The module's weights, its children's included, that a side had and that capture could not read."""
+    rows, inside = (view.pair.left, view.pair.right), f"{root.unit.path}." if root.unit.path else ""
+    found = [
+        member_site(rename(module), name)
+        for row, rename in zip(rows, view.plan.renames, strict=True)
+        for module, name in row.event.folder.unread(row.record.weights)
+        if f"{rename(module)}.".startswith(inside)
+    ]
+    # Older dumps do not list them, and a module with weights on one side alone shows it all the same.
+    ours, theirs = root.unit.left.weights, root.unit.right.weights
+    return found or [member_site(root.unit.path, name) for name in ours | theirs if not (ours and theirs)]
+
+
+def opening(view: View, root: Root) -> str:
+    if unread := _unread(view, root):
+        return (
+            f"Its inputs are equal, its weights could not all be read (such as {unread[0]}), and what it makes differs"
+        )
     if root.child:
         return f"Its inputs and earlier children are equal, and what it computes for {root.child} differs"
     return "Its inputs and weights are equal, and its output differs"
