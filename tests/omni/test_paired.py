@@ -5,6 +5,8 @@ import itertools
 import psutil
 import pytest
 
+import paritycheck
+
 pytestmark = pytest.mark.omni
 
 SMALL = ("engine.name=vllm-omni", "train.ranks=1", "rollout.prompts=cube")
@@ -96,6 +98,12 @@ def test_other_families_have_parity_and_diffusers_names(bench, recipe, plants):
                 f"train.plugin=omni_plants:{plant}", "rollout.count=1", f"seed={seed}"
             ).findings
             assert (finding.cause, finding.site) == ("weight-value", site)
+
+
+def test_diffusers_as_it_is_differs_only_by_rounding(bench):
+    settings = "train.match_rounding=false", "rollout.steps=3", "rollout.sde_steps=1"
+    with bench("sd3-bf16", *SMALL, *settings, values="all") as running:
+        assert paritycheck.compare(*running.train(), accept=["rounding"]).verdict == "equivalent"
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
