@@ -16,6 +16,8 @@ from paritycheck.result import Finding
 
 # The relative distances that adding up in another order explains, with a backward pass in fp32 and in half precision.
 _ROUNDING_IN_SINGLE, _ROUNDING_IN_HALF = 0.01, 0.1
+# The share of that which is left when both runs have one layout, and take their samples in one order.
+_IN_ORDER = 1e-3
 # Other shards have other samples of a weight, so the update's size is known only roughly.
 _RESAMPLED = 0.25
 
@@ -117,8 +119,11 @@ def judge_repeat(case: Case, jobs: tuple[Job, Job], in_half: bool, outcome: Outc
         if finding is None and before.equal:
             exact = gradients[0] == gradients[1]
             finding = _of_update(case, left, right, exact, tolerance if alike else _RESAMPLED)
-            if finding is None and not exact and (before.later_differ or (alike and before.in_order)):
-                finding = _of_rounding(left.number, _distance(common, 1) if common else None)
+            distance = _distance(common, 1) if common else None
+            # The same sums in the same order can differ only in how the ranks' parts are added.
+            beyond = alike and before.in_order and (distance or 0) > tolerance * _IN_ORDER
+            if finding is None and not exact and (before.later_differ or beyond):
+                finding = _of_rounding(left.number, distance)
         if finding is not None:
             outcome.fail(f"The runs' {finding.cause}s differ from update {left.number}", finding)
             outcome.explains_rest = before.equal
@@ -129,8 +134,8 @@ def judge_repeat(case: Case, jobs: tuple[Job, Job], in_half: bool, outcome: Outc
         if not remarked:
             remarked = True
             outcome.remarks.append(
-                f"The runs add their gradients up in other orders or shards. From update {left.number} these were "
-                f"compared by their norms and sums, and agree within {tolerance:.0%}."
+                f"From update {left.number} the runs' gradients are in other shards, or differ in their last bits. "
+                f"They were compared by their norms and sums, and agree within {tolerance:.0%}."
             )
     return len(both)
 
