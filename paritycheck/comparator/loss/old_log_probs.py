@@ -28,7 +28,11 @@ class Explanation:
 def explain(off: Sequence[Sample], samples: Sequence[Sample], pool: Pool) -> Explanation | None:
     """`off` are the samples whose ratio is wrong, among all that were judged."""
     if any(not math.isfinite(sample.log_ratio) for sample in off):
-        return None
+        return Explanation(
+            "The ratio is NaN, zero or infinite.",
+            "Look for a std of zero or a NaN in the step, and for old log-probs that were never filled in.",
+            "log-prob" if off[0].new is None else "old-log-prob",
+        )
     return _rounded(off) or _constant(off) or _borrowed(off, samples, pool) or _exchanged(off, samples)
 
 

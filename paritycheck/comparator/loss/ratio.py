@@ -51,12 +51,9 @@ def judge_ratios(
         _judge(case, judged, outcome)
     ratio = _summary(samples, judged, clip_range)
     _remark(case, samples, outcome)
-    if (
-        ratio.clipfrac > _CLIPPED_WARNING
-        and case.log_prob is None
-        and reader.outputs_are_equal
-        and not outcome.findings
-    ):
+    # Where the steps themselves show the clipping, it has a warning of its own.
+    unforeseen = ratio.clipfrac > _CLIPPED_WARNING >= (case.log_prob.clipfrac if case.log_prob else 0)
+    if unforeseen and len(judged) == len(samples) and reader.outputs_are_equal and not any(s.is_off for s in judged):
         outcome.warnings.append(
             f"The loss clips {ratio.clipfrac:.0%} of the on-policy samples before any update, though the DiT's outputs "
             "are bit-exact. If the sampler rounds its next latent, round it before it is scored."
