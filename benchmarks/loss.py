@@ -16,7 +16,7 @@ ROUNDS = 20
 
 @functools.cache
 def _trainer(folder: Path, lora: bool, loss: bool) -> Callable[[], None]:
-    """An update after every backward pass, of one sample with CFG: accumulation and larger batches only thin the cost."""
+    """An update after each backward pass of one sample. Accumulation and larger batches only thin the cost."""
     import torch
     from peft import LoraConfig, get_peft_model
 

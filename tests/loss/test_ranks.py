@@ -13,11 +13,16 @@ from tests.hooks.support import environment
 from tests.loss.test_ratio import causes, said
 from tests.loss.test_updates import warned
 
-STACKS = ["ddp", "fsdp2", "hsdp", "fsdp1-flat", "fsdp1-original", "fsdp1-whole"]
+STACKS = ["ddp", "fsdp2", "fsdp1-flat"]
+RARER = ["hsdp", "fsdp1-original", "fsdp1-whole"]
 ZERO = ["zero2", "zero3"]
 FAULTS = ["", ":shuffled", ":detached", ":nan", ":summed"]
 DRIFTS = ["ddp:bypassed", "ddp:no-sync", "ddp:rates", "plain:alone", "plain:local-sgd"]
-EVERY = [*STACKS, *(pytest.param(stack, marks=pytest.mark.versions) for stack in ZERO)]
+EVERY = [
+    *STACKS,
+    *(pytest.param(stack, marks=pytest.mark.extended) for stack in RARER),
+    *(pytest.param(stack, marks=pytest.mark.versions) for stack in ZERO),
+]
 
 
 def run(folder, cases, path=""):
@@ -35,6 +40,11 @@ def dumps(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def rarer_dumps(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("rarer"), [stack + fault for stack in RARER for fault in FAULTS])
+
+
+@pytest.fixture(scope="module")
 def zero_dumps(tmp_path_factory):
     cases = [stack + fault for stack in ZERO for fault in FAULTS]
     return run(tmp_path_factory.mktemp("zero"), cases, f"{os.pathsep}{DEEPSPEED}")
@@ -42,7 +52,7 @@ def zero_dumps(tmp_path_factory):
 
 @pytest.fixture
 def of_stack(request, stack):
-    folder = request.getfixturevalue("zero_dumps" if stack in ZERO else "dumps")
+    folder = request.getfixturevalue("zero_dumps" if stack in ZERO else "rarer_dumps" if stack in RARER else "dumps")
     return lambda fault="": folder / (stack + fault)
 
 

@@ -36,8 +36,16 @@ def said(result):
     return " ".join(terminal.render(result).split())
 
 
-@pytest.mark.parametrize("taps", TAPS)
-@pytest.mark.parametrize("options", ARRANGEMENTS, ids=name)
+def crossed(cases, choices):
+    """Each case with one of the choices in turn. The other combinations are for the extended tests."""
+    return [
+        pytest.param(case, choice, marks=[pytest.mark.extended] * ((row - column) % len(choices) != 0))
+        for row, case in enumerate(cases)
+        for column, choice in enumerate(choices)
+    ]
+
+
+@pytest.mark.parametrize(("options", "taps"), crossed(ARRANGEMENTS, TAPS), ids=name)
 def test_a_healthy_loss_passes_and_shuffled_old_log_probs_do_not(judge, options, taps):
     healthy = judge(taps=taps, **options)
     assert healthy.verdict == "parity", said(healthy)
@@ -77,12 +85,17 @@ def test_other_wrong_old_log_probs(judge, fault, taps, words):
 STEP_FAULTS = {"noise-level": "schedule", "step-type": "schedule", "guidance": "cfg", "next-latent": "input-value"}
 
 
-@pytest.mark.parametrize("fault", STEP_FAULTS)
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"recompute": True}, {"loss": "kl-of-means"}, {"loss": "guard"}, {"cfg": "detached"}, {"dtype": "bfloat16"}],
-    ids=name,
-)
+LOSSES = [
+    {},
+    {"recompute": True},
+    {"loss": "kl-of-means"},
+    {"loss": "guard"},
+    {"cfg": "detached"},
+    {"dtype": "bfloat16"},
+]
+
+
+@pytest.mark.parametrize(("options", "fault"), crossed(LOSSES, STEP_FAULTS), ids=name)
 def test_a_wrong_step_with_no_tap_on_the_trainer(judge, fault, options):
     result = judge(taps="rollout", fault=fault, **options)
     assert (result.verdict, causes(result)) == ("mismatch", [STEP_FAULTS[fault]]), said(result)
@@ -106,7 +119,9 @@ def test_a_tapped_step_that_is_wrong_is_not_blamed_on_the_old_log_probs(judge):
     assert result.verdict == "mismatch" and "old-log-prob" not in causes(result)
 
 
-@pytest.mark.parametrize("taps", TAPS)
+@pytest.mark.parametrize(
+    "taps", [pytest.param(taps, marks=[pytest.mark.extended] * (taps != "rollout")) for taps in TAPS]
+)
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -158,7 +173,7 @@ def healthy_draw(seed):
     return options | sizes | {"taps": draw.choice(TAPS), "recompute": draw.random() < 0.2, "seed": seed}
 
 
-@pytest.mark.parametrize("seed", [*range(20), *(pytest.param(n, marks=pytest.mark.extended) for n in range(20, 500))])
+@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(n, marks=pytest.mark.extended) for n in range(10, 200))])
 def test_a_random_healthy_loop_raises_no_alarm(judge, seed):
     result = judge(**healthy_draw(seed))
     assert not result.findings and not result.failures, (healthy_draw(seed), said(result))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, compute_dtype, weight_dtype
+from paritycheck.comparator.judging.ledger import capture_entry
 from paritycheck.comparator.loss.gradients import judge_gradients
 from paritycheck.comparator.loss.jobs import Job, jobs_of
 from paritycheck.comparator.loss.outcome import Outcome
@@ -55,7 +56,7 @@ def follow_loss(case: Case, result: Result, clip_range: float) -> Result:
     if not any(job.updates for own in jobs for job in own):
         outcome.remarks.append(_NO_UPDATE)
     loss = replace(loss, updates=tuple(sizes[0]), remarks=tuple(dict.fromkeys(outcome.remarks)))
-    return _with(replace(result, loss=loss, doubts=(*result.doubts, *_lost(files))), outcome)
+    return _with(replace(result, loss=loss), outcome, _lost(files))
 
 
 def _dtypes(rows: Iterable[DumpRow]) -> set[str]:
@@ -80,15 +81,11 @@ def _judge_jobs(jobs: Sequence[Job], dtypes: set[str], outcome: Outcome, side: s
 
 
 def _lost(files: Sequence[dict[Folder, LossFiles]]) -> list[str]:
-    return [
-        f"{f.path}: {found.lost} of its loss files are missing"
-        for own in files
-        for f, found in own.items()
-        if found.lost
-    ]
+    counts = {folder.path: found.lost for own in files for folder, found in own.items() if found.lost}
+    return [f"{path}: {count} of its loss files are missing" for path, count in counts.items()]
 
 
-def _with(result: Result, outcome: Outcome) -> Result:
+def _with(result: Result, outcome: Outcome, doubts: Sequence[str]) -> Result:
     if not result.rows.paired:
         # With nothing paired there is no verdict to give, but the trainer's faults are still worth knowing.
         faults = [f"{finding.cause}: {finding.summary} {finding.fix}" for finding in outcome.findings]
@@ -97,10 +94,15 @@ def _with(result: Result, outcome: Outcome) -> Result:
     if outcome.explains_rest:
         root = replace(outcome.findings[0], downstream=result.tensors.compared - result.tensors.bit_exact)
         findings, first = (root, *outcome.findings[1:]), None
+    reasons = zip(outcome.findings, outcome.failures, strict=True)
+    entries = [capture_entry(finding.cause, "fault", reason) for finding, reason in reasons]
+    entries += [capture_entry("incomplete", "doubt", doubt) for doubt in doubts]
     return replace(
         result,
         findings=findings,
         first_divergence=first or next((finding.site for finding in findings), None),
+        ledger=(*result.ledger, *entries),
         failures=(*result.failures, *outcome.failures),
+        doubts=(*result.doubts, *doubts),
         warnings=(*result.warnings, *outcome.warnings),
     )

@@ -2,14 +2,16 @@
 
 import sys
 from importlib import import_module
+from itertools import pairwise
 
 import pytest
 import torch
 
+import paritycheck
 from paritycheck import attach
 from paritycheck.dump.hook_points import silent_steps
 from paritycheck.dump.reader import open_dump
-from tests.hooks.support import Toy, cli, script, toy_inputs
+from tests.hooks.support import Toy, cli, events, script, toy_inputs
 
 OLD_HOME = "miles.utils.sde_log_prob"
 STEP = "def {}(model_output, sample, prev_sample):\n    return (prev_sample - sample + model_output).mean((1, 2))\n"
@@ -75,3 +77,38 @@ def test_dump_says_so(tmp_path, write_module):
     done = cli("dump", "--out", tmp_path / "dump", "--model", "Toy", "--", sys.executable, script(tmp_path, program))
     said = " ".join(done.stderr.split())
     assert done.returncode == 0 and "UniRL's trainer ran" in said and "unirl.kernels:score" in said
+
+
+def sample_and_train(out, module):
+    """A sampler that draws its own latents, and a trainer that scores them with this module's `score`."""
+    torch.manual_seed(0)
+    model, (latent, _) = Toy(), toy_inputs()
+    attach(model, out)
+    inputs = [(latent, torch.full((2,), 900.0))]
+    with torch.no_grad():
+        for timestep in (600.0, 300.0, 0.0):
+            inputs.append(
+                (inputs[-1][0] - 1e-4 * model(*inputs[-1]) + 0.1 * torch.randn_like(latent), torch.full((2,), timestep))
+            )
+    for (latent, timestep), (following, _) in pairwise(inputs):
+        import_module(module).score(model(latent, timestep), latent, following)
+    paritycheck.detach()
+    return out
+
+
+def test_compare_is_inconclusive_and_says_so(out, write_module):
+    write_module("miles.losses", STEP.format("score"))
+    import_module("miles.losses")
+    result = paritycheck.compare(sample_and_train(out, "miles.losses"))
+    assert result.verdict == "inconclusive" and result.rows.paired == 6
+    assert any("miles_diffusion's trainer ran" in doubt and "miles.losses:score" in doubt for doubt in result.doubts)
+
+
+def test_a_standard_from_before_a_step_was_in_the_table_is_still_met(out, tmp_path, write_module, monkeypatch):
+    write_module("ours", STEP.format("score"))
+    standard = tmp_path / "standard.json"
+    paritycheck.record(sample_and_train(out / "before", "ours"), standard=standard)
+    (tmp_path / "ours.toml").write_text('name = "ours"\n[[steps]]\nfunction = "ours:score"')
+    monkeypatch.setenv("PARITYCHECK_FRAMEWORKS", str(tmp_path / "ours.toml"))
+    after = sample_and_train(out / "after", "ours")
+    assert len(events(after, "step")) == 3 and not paritycheck.compare(after, standard=standard).standard.failures
