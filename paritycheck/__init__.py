@@ -8,6 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from paritycheck.api.compare import compare
     from paritycheck.api.record import record
+    from paritycheck.api.watch import watch
     from paritycheck.dump.browse import load
     from paritycheck.errors import InputError
     from paritycheck.hooks.attach import attach, detach, tap
@@ -27,6 +28,7 @@ __all__ = [
     "load",
     "record",
     "tap",
+    "watch",
 ]
 
 _HOMES = {
@@ -41,6 +43,7 @@ _HOMES = {
     "load": "dump.browse",
     "record": "api.record",
     "tap": "hooks.attach",
+    "watch": "api.watch",
 }
 
 

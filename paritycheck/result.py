@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from paritycheck.loss_result import Loss
+from paritycheck.window_result import Onset, WindowVerdict
 
 Verdict = Literal["parity", "equivalent", "mismatch", "inconclusive"]
 Confidence = Literal["confirmed", "likely"]
@@ -354,6 +355,14 @@ class Result:
     # Where the capture ended, if the run may have gone on.
     stopped: str | None = None
     strict: bool = False
+    # Under `--every`: each window's verdict, and when a fault began. A result of `watch` has its own window alone.
+    windows: tuple[WindowVerdict, ...] = ()
+    onset: Onset | None = None
+
+    @property
+    def numbers(self) -> dict[str, int | float]:
+        """The last window's figures, as wandb and TensorBoard take them."""
+        return self.windows[-1].numbers if self.windows else {}
 
     @property
     def verdict(self) -> Verdict:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from paritycheck.api.request import PathLike, Request, Target, not_one_run, resolve
 from paritycheck.api.runs import is_one_run, judge, own_metrics, with_metrics
+from paritycheck.api.windows import judge_in_windows
 from paritycheck.comparator.pairing.sides import Sides, split_sides
 from paritycheck.comparator.plain.by_name import compare_plain
 from paritycheck.dump.reader import Dump, open_dump
@@ -58,6 +60,21 @@ def compare(
 
 def compare_opened(request: Request, dumps: Sequence[Dump], progress: Progress) -> Result:
     split = split_sides(dumps)
+    whole = partial(_compare_whole, request, split, progress)
+    if not (dumps and is_one_run(split)):
+        return whole()
+    return judge_in_windows(dumps, partial(compare_window, replace(request, target=None)), whole)
+
+
+def compare_window(request: Request, dumps: Sequence[Dump]) -> Result:
+    """A window is a part of a run, so only a standard's portable part can apply to it."""
+    split = split_sides(dumps)
+    if request.target is None:
+        return judge(split, None, request.criteria, no_progress)
+    return _against_standard(request, replace(request.target, portable=True), split, no_progress)
+
+
+def _compare_whole(request: Request, split: Sequence[Sides], progress: Progress) -> Result:
     if request.target is None:
         return _dumps(request, split, progress)
     return _against_standard(request, request.target, split, progress)

@@ -14,6 +14,7 @@ from paritycheck.commands.dump import DumpCommand, dump
 from paritycheck.commands.env import env
 from paritycheck.commands.record import record
 from paritycheck.commands.show import show
+from paritycheck.commands.watch import watch
 from paritycheck.errors import InputError
 
 UNUSABLE = 2
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command(cls=DumpCommand, short_help="Capture a built-in paired run, or your own command.")(dump)
 app.command(short_help="Say whether two sides agree bit for bit, and if not, why.")(compare)
+app.command(short_help="Judge a long run's windows as they complete.")(watch)
 app.command(short_help="Record a standard that later runs must reproduce.")(record)
 app.command(short_help="Change a recipe until it has parity.")(align)
 app.command(short_help="List a dump, or print one of its tensors.")(show)

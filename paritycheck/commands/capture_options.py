@@ -1,12 +1,14 @@
 """The options that `dump` and `env` share."""
 
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from paritycheck.commands.console import say
 from paritycheck.commands.options import path_option, repeated
 from paritycheck.errors import InputError
 
@@ -39,6 +41,13 @@ Budget = Annotated[
     typer.Option("--budget", metavar="SIZE", help="The most to write on one host. [default: 8GiB; 64GiB for a sample]"),
 ]
 NoLoss = Annotated[bool, typer.Option("--no-loss", help="Do not look into backward passes and optimizer steps.")]
+Every = Annotated[
+    int | None,
+    typer.Option("--every", metavar="N", help="Capture the first two rollouts, then one rollout's work in every N."),
+]
+Keep = Annotated[
+    int | None, typer.Option("--keep", metavar="K", help="Let `watch` delete all but the last K windows that passed.")
+]
 
 
 def parse_size(text: str) -> int:
@@ -64,4 +73,7 @@ def checked_capture(budget: str | None, **options: Any) -> "Settings":
 def with_folder(capture: "Settings", out: Path | None) -> "Settings":
     from paritycheck.hooks.boot.launch import prepare
 
-    return replace(capture, out=str(prepare(out)))
+    folder = prepare(out)
+    if capture.keep:
+        say(f"Only windows that have passed are dropped. Judge them with: paritycheck watch {shlex.quote(str(folder))}")
+    return replace(capture, out=str(folder))

@@ -1,7 +1,9 @@
 """What `dump` says about a capture when its run is over."""
 
+import os
 import shlex
 from collections import Counter
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -16,7 +18,12 @@ _MAX_LISTED = 12
 
 
 def size_on_disk(path: Path) -> str:
-    return decimal(sum(file.stat().st_size for file in path.rglob("*") if file.suffix in (".safetensors", ".json")))
+    size = 0
+    for parent, _, names in os.walk(path):
+        # `watch` may be dropping this folder.
+        with suppress(FileNotFoundError):
+            size += sum(os.path.getsize(Path(parent, n)) for n in names if n.endswith((".safetensors", ".json")))
+    return decimal(size)
 
 
 def counted(count: int, noun: str) -> str:
@@ -38,7 +45,9 @@ def _unlike_a_dit(name: str) -> tuple[bool, bool]:
 
 def summary(dump: Dump) -> str:
     kinds = Counter(event.record.kind for folder in dump.folders for event in folder.events)
-    processes = sum(bool(folder.events) for folder in dump.folders)
+    processes = len(
+        {(each.process.host, each.process.pid, each.process.started) for each in dump.folders if each.events}
+    )
     return (
         f"Captured {counted(kinds['call'], 'call')} and {counted(kinds['step'], 'step')} "
         f"from {counted(processes, 'process')} in {dump.path} ({size_on_disk(dump.path)})."

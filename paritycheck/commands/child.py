@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_ENDING = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP)
+_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 30
 # For each signal's number that it reads, it answers whether that signal, which it blocks, has come to it too.
@@ -41,9 +42,15 @@ def _witness() -> Iterator[Callable[[int], bool]]:
         yield went_to_group
 
 
-def run_command(command: Sequence[str], variables: Mapping[str, str], done: Callable[[], bool] | None = None) -> int:
-    """The command's exit code as a shell gives it, or 0 if it was ended because `done` came true."""
+def run_command(
+    command: Sequence[str], variables: Mapping[str, str], done: Callable[[], bool] | None = None
+) -> tuple[int, bool]:
+    """The command's exit code as a shell gives it, and whether a signal told us to end it.
+
+    It is ended, with the code 0, once `done` comes true.
+    """
     heard: list[int] = []
+    passed_on = 0
     # What is ignored, as under nohup, stays ignored in the command.
     numbers = [number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
     handlers = {number: signal.signal(number, lambda number, frame: heard.append(number)) for number in numbers}
@@ -53,14 +60,14 @@ def run_command(command: Sequence[str], variables: Mapping[str, str], done: Call
             while True:
                 with suppress(subprocess.TimeoutExpired):
                     code = child.wait(_POLL_SECONDS)
-                    return 128 - code if code < 0 else code
-                while heard:
-                    number = heard.pop(0)
+                    return 128 - code if code < 0 else code, any(number in _ENDING for number in heard)
+                for number in heard[passed_on:]:
+                    passed_on += 1
                     if not (went_to_group(number) and os.getpgid(child.pid) == os.getpgrp()):
                         child.send_signal(number)
                 if done is not None and done():
                     _end(child)
-                    return 0
+                    return 0, False
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

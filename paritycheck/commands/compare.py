@@ -49,7 +49,7 @@ def compare(
     paths = paths or []
     asked = {"json": json, "markdown": markdown, "junit": junit, "html": html}
     reports = {kind: path for kind, path in asked.items() if path is not None}
-    _guard([*reports.values()], [*paths, *filter(None, (metrics, standard, config))])
+    guard_reports([*reports.values()], [*paths, *filter(None, (metrics, standard, config))])
     _tune_memory()
     try:
         with progress() as meter:
@@ -68,12 +68,12 @@ def compare(
             )
     except InputError as error:
         # Otherwise CI would publish whatever an earlier run left in these files.
-        _write(reports, Result(paths=tuple(map(str, paths)), doubts=(str(error),)))
+        write_reports(reports, Result(paths=tuple(map(str, paths)), doubts=(str(error),)))
         raise
     try:
-        _write(reports, result)
+        write_reports(reports, result)
     finally:
-        _print(result, to_stderr=STDOUT in reports.values())
+        print_report(result, to_stderr=STDOUT in reports.values())
     sys.exit(EXIT_CODES[result.verdict])
 
 
@@ -85,7 +85,7 @@ def _tune_memory() -> None:
     bytes(16 << 20)
 
 
-def _guard(reports: Sequence[Path], inputs: Sequence[Path]) -> None:
+def guard_reports(reports: Sequence[Path], inputs: Sequence[Path]) -> None:
     taken = [os.path.realpath(path) for path in inputs]
     for path in reports:
         if os.path.realpath(path) in taken:
@@ -93,7 +93,7 @@ def _guard(reports: Sequence[Path], inputs: Sequence[Path]) -> None:
         taken.append(os.path.realpath(path))
 
 
-def _write(reports: Mapping[str, Path], result: "Result") -> None:
+def write_reports(reports: Mapping[str, Path], result: "Result") -> None:
     for kind, path in reports.items():
         text = import_module(f"paritycheck.report.{kind}").render(result)
         if path == STDOUT:
@@ -106,7 +106,7 @@ def _write(reports: Mapping[str, Path], result: "Result") -> None:
             raise InputError(f"{path}: cannot be written ({error.strerror}). Give --{kind} another path.") from None
 
 
-def _print(result: "Result", to_stderr: bool) -> None:
+def print_report(result: "Result", to_stderr: bool) -> None:
     from paritycheck.report.terminal import WIDTH, render
 
     stream = sys.stderr if to_stderr else sys.stdout

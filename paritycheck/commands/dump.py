@@ -1,6 +1,7 @@
 """`paritycheck dump`: capture a recipe's paired run, or any command."""
 
 import json
+import math
 import shlex
 import shutil
 import sys
@@ -46,6 +47,11 @@ def dump(
     rows: capture_options.Rows = 1.0,
     budget: capture_options.Budget = None,
     no_loss: capture_options.NoLoss = False,
+    every: capture_options.Every = None,
+    keep: capture_options.Keep = None,
+    stop_after: Annotated[
+        int | None, typer.Option("--stop-after", metavar="N", help="End the run cleanly after N windows.")
+    ] = None,
 ) -> None:
     """Capture a recipe's paired run, or the DiT in every Python process that COMMAND starts.
 
@@ -54,7 +60,18 @@ def dump(
     Exits 0 when it captured, 2 when it captured nothing, and with COMMAND's own code when that fails.
     """
     capture = checked_capture(
-        budget, side=side, values=values, taps=taps, models=models, sites=sites, ops=ops, rows=rows, loss=not no_loss
+        budget,
+        side=side,
+        values=values,
+        taps=taps,
+        models=models,
+        sites=sites,
+        ops=ops,
+        rows=rows,
+        loss=not no_loss,
+        every=1 if every is None and stop_after else every,
+        keep=keep,
+        stop_after=stop_after,
     )
     command = context.meta.get(_COMMAND)
     if command is None:
@@ -77,12 +94,27 @@ def dump(
 
 
 def _run_recipe(name: str, overrides: list[str], capture: "Settings", out: Path | None) -> "Settings":
+    from paritycheck.dump.ending import write_ending
+    from paritycheck.dump.windows import next_window
     from paritycheck.paired.recipe.load import load_recipe
     from paritycheck.paired.run import run_recipe
 
     recipe = load_recipe(name, overrides)
+    if capture.every and capture.stop_after:
+        updates = 0
+        for _ in range(capture.stop_after):
+            updates = next_window(updates, "updates", capture.every)
+        count = min(recipe.rollout.count, math.ceil(updates / recipe.train.updates))
+        recipe = load_recipe(name, [*overrides, f"rollout.count={count}"])
     capture = with_folder(capture, out)
-    run_recipe(recipe, capture, say)
+    # `watch` must know that the run goes on while its processes are still starting.
+    write_ending(Path(capture.out), None)
+    code = 1
+    try:
+        run_recipe(recipe, capture, say)
+        code = 0
+    finally:
+        write_ending(Path(capture.out), code)
     return capture
 
 
@@ -92,6 +124,8 @@ def _save_command(capture: "Settings", command: list[str]) -> None:
 
     flags = {"--side": [capture.side] if capture.side else [], "--tap": capture.taps, "--model": capture.models}
     flags |= {"--ops": capture.ops, "--rows": [str(capture.rows)] if capture.rows < 1 else []}
+    flags["--every"] = [str(capture.every)] if capture.every else []
+    flags["--stop-after"] = [str(capture.stop_after)] if capture.stop_after else []
     words = [word for flag, given in flags.items() for value in given for word in (flag, value)]
     words += [] if capture.loss else ["--no-loss"]
     text = json.dumps([*words, "--", *command], ensure_ascii=False)
@@ -101,11 +135,13 @@ def _save_command(capture: "Settings", command: list[str]) -> None:
 def _run_command(command: list[str], capture: "Settings") -> int:
     from paritycheck.commands.child import run_command
     from paritycheck.dump.ending import write_ending
+    from paritycheck.dump.windows import WindowCount
     from paritycheck.hooks.boot.launch import environment
 
     write_ending(Path(capture.out), None)
-    code = run_command(command, environment(capture))
-    write_ending(Path(capture.out), code)
+    complete, most = WindowCount(Path(capture.out)), capture.stop_after
+    code, interrupted = run_command(command, environment(capture), (lambda: complete() >= most) if most else None)
+    write_ending(Path(capture.out), code, interrupted)
     return code
 
 
@@ -119,7 +155,8 @@ def _conclude(capture: "Settings", code: int) -> None:
             found = open_dump(Path(capture.out), report)
         if not any(event.record.kind == "call" for folder in found.folders for event in folder.events):
             raise InputError(nothing_captured(found, capture))
-        if capture.values == "sample":
+        # Each window needs its own sample.
+        if capture.values == "sample" and not capture.every:
             prune_sample(found)
     except InputError as error:
         if not code:

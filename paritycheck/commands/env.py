@@ -26,12 +26,24 @@ def env(
     rows: capture_options.Rows = 1.0,
     budget: capture_options.Budget = None,
     no_loss: capture_options.NoLoss = False,
+    every: capture_options.Every = None,
+    keep: capture_options.Keep = None,
 ) -> None:
     """Make a dump's folder, and print the environment that captures into it, for a cluster that is already running."""
     from paritycheck.hooks.boot.launch import environment
 
     capture = checked_capture(
-        budget, side=side, values=values, taps=taps, models=models, sites=sites, ops=ops, rows=rows, loss=not no_loss
+        budget,
+        side=side,
+        values=values,
+        taps=taps,
+        models=models,
+        sites=sites,
+        ops=ops,
+        rows=rows,
+        loss=not no_loss,
+        every=every,
+        keep=keep,
     )
     capture = with_folder(capture, out)
     variables = environment(capture)

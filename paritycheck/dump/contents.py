@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,6 +19,8 @@ class Contents:
     # The run-* files, in which a process that has no folder says why.
     markers: list[Path] = field(default_factory=list)
     endings: list[Path] = field(default_factory=list)
+    # The lists of folders that `--keep` has deleted.
+    dropped: list[Path] = field(default_factory=list)
     # Places that may hold a part of the run, and cannot be read.
     unreadable: list[str] = field(default_factory=list)
 
@@ -26,15 +29,18 @@ class Contents:
         return bool(self.process_folders or self.markers)
 
 
-def contents_of(root: Path) -> Contents:
+def contents_of(root: Path, skip: Container[str] = ()) -> Contents:
     found, visited = Contents(), set()
 
     def refused(error: OSError) -> None:
-        found.unreadable.append(f"{error.filename}: it cannot be listed ({error.strerror})")
+        # `watch` may have dropped a folder since its parent was listed.
+        if not isinstance(error, FileNotFoundError):
+            found.unreadable.append(f"{error.filename}: it cannot be listed ({error.strerror})")
 
     for parent, children, files in os.walk(root, onerror=refused, followlinks=True):
         folder, real = Path(parent), os.path.realpath(parent)
-        children.sort()
+        wanted = (name for name in children if not name.endswith(schema.DROPPING))
+        children[:] = sorted(name for name in wanted if os.path.join(parent, name) not in skip)
         if real in visited or schema.PROCESS_FILE in files:
             children.clear()
         if real in visited:
@@ -48,6 +54,8 @@ def contents_of(root: Path) -> Contents:
         for name in sorted(files):
             if name.startswith("run-") and name.endswith((schema.WHOLE, schema.INCOMPLETE)):
                 found.markers.append(folder / name)
+            elif name == schema.DROPPED_FILE:
+                found.dropped.append(folder / name)
             elif fnmatchcase(name, "ending-*.json"):
                 found.endings.append(folder / name)
             # A link to a folder that is gone is listed as a file. Tensor files are many, and are not tried.

@@ -1,8 +1,10 @@
 """Open a dump: its processes, their records, and any tensor's values."""
 
+import glob
+import itertools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -148,9 +150,11 @@ class Folder:
     path: Path
     process: Process
     events: list[Event] = field(default_factory=list)
+    # Why some of its records are missing.
+    gaps: list[str] = field(default_factory=list)
     # How to make the values that are in no file, such as those put together from shards.
     assembled: dict[int, Callable[[], np.ndarray]] = field(default_factory=dict)
-    # The numbers of the train calls whose rollout the other side's windows did not capture.
+    # The calls, by `seq`, that train a rollout which the other side did not capture.
     missed: set[int] = field(default_factory=set)
     _weights: dict[str, tuple[Weight, ...]] = field(default_factory=dict)
     _recent: dict[Path, TensorFile] = field(default_factory=dict)
@@ -239,27 +243,52 @@ def open_dump(path: Path, progress: Progress = no_progress) -> Dump:
     if not contents.is_dump:
         cause = "holds no dump" if path.exists() else "no such folder"
         raise InputError(f"{path}: {cause}. Give the folder that `paritycheck dump` wrote.")
-    # The count comes first: a process that is still running adds to it only after the record is there.
-    counts = {folder: _count(folder) for folder in contents.process_folders}
-    names = {folder: sorted(filter(RECORD_NAME.fullmatch, os.listdir(folder))) for folder in counts}
-    total, done = sum(map(len, names.values())), 0
+    total, done = sum(map(_records_expected, contents.process_folders)), itertools.count(1)
     tables: dict[str, Table] = {}
-    folders, gaps = [], [*contents.unreadable]
-    for marker in contents.markers:
-        if (reason := " ".join(_lines(marker))) or marker.suffix == schema.INCOMPLETE:
-            gaps.append(f"{marker}: {reason or _NOT_STARTED}")
-    for folder_path, files in names.items():
-        folder = Folder(folder_path, _read_process(folder_path / schema.PROCESS_FILE))
-        for name in files:
-            folder.events.append(_read_event(folder, folder_path / name, tables))
-            done += 1
-            progress("reading", done, total)
-        folders.append(folder)
-        gaps += _gaps(folder, counts[folder_path])
-    endings = [_decode(ending, _read_small(ending), Ending) for ending in contents.endings]
-    lost = {name for ending in endings for name in ending.folders} - {folder.name for folder in names}
+    folders, gaps = [], [*contents.unreadable, *marked_gaps(contents.markers)]
+    for folder_path in contents.process_folders:
+        try:
+            folder = open_folder(folder_path, tables, lambda: progress("reading", min(next(done), total), total))
+        except (InputError, OSError):
+            # `watch` may be dropping old windows.
+            if folder_path.exists():
+                raise
+        else:
+            folders.append(folder)
+            gaps += folder.gaps
+    endings = [*map(read_ending, contents.endings)]
+    lost = {name for ending in endings for name in ending.folders} - {folder.path.name for folder in folders}
+    lost -= {name for names in contents.dropped for name in _lines(names)}
     gaps += [f"{path}: the folder {name}, which the run wrote, is missing" for name in sorted(lost)]
     return Dump(path, folders, gaps, endings)
+
+
+def marked_gaps(markers: Iterable[Path]) -> list[str]:
+    reasons = {marker: " ".join(_lines(marker)) for marker in markers}
+    return [
+        f"{marker}: {reason or _NOT_STARTED}"
+        for marker, reason in reasons.items()
+        if reason or marker.suffix == schema.INCOMPLETE
+    ]
+
+
+def open_folder(path: Path, tables: dict[str, Table], on_record: Callable[[], None] = lambda: None) -> Folder:
+    """`tables` holds the layouts that are read already, by their ids."""
+    # The count comes first: a process that is still running adds to it only after the record is there.
+    count, folder = _count(path), Folder(path, read_process(path))
+    for name in sorted(filter(RECORD_NAME.fullmatch, os.listdir(path))):
+        folder.events.append(_read_event(folder, path / name, tables))
+        on_record()
+    folder.gaps = _gaps(folder, count)
+    return folder
+
+
+def read_ending(path: Path) -> Ending:
+    return _decode(path, _read_small(path), Ending)
+
+
+def _records_expected(folder: Path) -> int:
+    return _count(folder) or len(glob.glob("[0-9]*.safetensors", root_dir=folder))
 
 
 def _count(folder: Path) -> int | None:
@@ -267,7 +296,8 @@ def _count(folder: Path) -> int | None:
     return path.stat().st_size if path.is_file() else None
 
 
-def _read_process(path: Path) -> Process:
+def read_process(folder: Path) -> Process:
+    path = folder / schema.PROCESS_FILE
     text = _read_small(path)
     version = _decode(path, text, dict).get("format")
     if isinstance(version, int) and version > schema.NEWEST_FORMAT:

@@ -14,12 +14,18 @@ CLASSES_FILE = "classes.txt"
 NOTES_FILE = "notes.txt"
 METRICS_FILE = "metrics.jsonl"
 RECIPE_FILE = "recipe.toml"
+# It is there while a recipe runs.
+PAIRED_MARKER = "run-paired.incomplete"
 COMMAND_FILE = "command.json"
 # Its size is the number of records that were written, so that the loss of the last ones shows.
 COUNT_FILE = "count"
 # The state of a capture is a file's suffix, since a rename succeeds on a full disk.
 WHOLE, CAPPED, INCOMPLETE = ".ok", ".capped", ".incomplete"
 STATUS_STEM = "status"
+# In a window's folder: nothing more will be written to it, and its process has ended its capture.
+CLOSED_FILE, ENDED_FILE = "closed", "ended"
+# Under `--keep`: the names of the folders that were deleted, their windows' verdicts, and a folder's last suffix.
+DROPPED_FILE, VERDICTS_FILE, DROPPING = "dropped.txt", "dropped.jsonl", ".dropping"
 
 
 Side = Literal["train", "rollout"]
@@ -28,6 +34,22 @@ Scalar = bool | int | float | str | None
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=32)]
 Hex = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
+
+
+# What a process counts: its own rollouts, its optimizer's updates, or versions of its weights.
+Unit = Literal["rollouts", "updates", "versions"]
+
+
+class Window(Struct, frozen=True, kw_only=True):
+    """Under `--every`, the stretch of a process's work that one folder holds."""
+
+    every: Annotated[int, Meta(ge=1, le=2**62)]
+    keep: Annotated[int, Meta(ge=1)] | None = None
+    unit: Unit
+    # How many of them had gone before.
+    first: Count
+    opened: Count
+    trains: bool
 
 
 class Process(Struct, frozen=True, kw_only=True):
@@ -54,6 +76,7 @@ class Process(Struct, frozen=True, kw_only=True):
     taps: tuple[str, ...] = ()
     # The folder has a count of its records.
     counted: bool = False
+    window: Window | None = None
 
 
 class Ending(Struct, frozen=True, kw_only=True):
@@ -64,6 +87,8 @@ class Ending(Struct, frozen=True, kw_only=True):
     pid: Annotated[int, Meta(ge=1, le=2**31 - 1)]
     # As a shell gives it; None until the command has ended.
     code: int | None = None
+    # `dump` was itself told to end. A launcher then exits with a code of its own, such as torchrun's 1.
+    interrupted: bool = False
     # The names of the process folders that had records by then.
     folders: tuple[str, ...] = ()
 

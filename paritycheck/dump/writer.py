@@ -89,6 +89,12 @@ class Writer:
         with contextlib.suppress(OSError):
             self.add_line(self._status.name, reason)
 
+    def close(self) -> None:
+        """Say that a window is complete."""
+        self._catch_up()
+        self._thread.shutdown()
+        (self.path / schema.CLOSED_FILE).touch()
+
     def layout(self, layout: Layout) -> str:
         text = msgspec.json.encode(layout)
         layout_id = _content_id(text)

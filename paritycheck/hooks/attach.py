@@ -45,6 +45,8 @@ def attach(
     budget: int | None = None,
     ops: Sequence[str] = (),
     loss: bool = True,
+    every: int | None = None,
+    keep: int | None = None,
 ) -> Path:
     """Record every later call of `model`, bare or under PEFT, DDP or torch.compile. Returns the dump's folder.
 
@@ -67,6 +69,7 @@ def attach(
     lists = [(given,) if isinstance(given, str) else tuple(given) for given in (taps, sites, ops)]
     budget = default_budget(values) if budget is None else budget
     asked = Settings("", side, values, taps=lists[0], sites=lists[1], rows=rows, budget=budget, ops=lists[2], loss=loss)
+    asked = replace(asked, every=every, keep=keep)
     capture = active()
     if capture is None:
         asked = replace(asked, frameworks=users_entries())

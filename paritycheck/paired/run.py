@@ -53,7 +53,7 @@ def run_trainer(engine: RunningEngine, recipe: Recipe, capture: Settings, say: S
 @contextmanager
 def _unfinished(out: Path) -> Iterator[None]:
     """A run that stops early must not pass on its first rollout alone, where B is still zero."""
-    marker = out / f"run-paired{schema.INCOMPLETE}"
+    marker = out / schema.PAIRED_MARKER
     marker.write_text("the paired run did not finish\n", encoding="utf-8")
     yield
     marker.unlink()

@@ -106,7 +106,7 @@ def heat_grid(heat: HeatMap | None) -> Grid | None:
     return Grid(len(heat.cells[0]), len(heat.cells), cells, [f"{low:.1e}", f"{high:.1e}"] if finite else [])
 
 
-def _linear(values: Sequence[float], flip: bool = False) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
+def linear(values: Sequence[float], flip: bool = False) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
     # Halves, so that the range of two huge values stays finite.
     low, high = min(values, default=0.0) / 2, max(values, default=0.0) / 2
 
@@ -119,7 +119,7 @@ def _linear(values: Sequence[float], flip: bool = False) -> tuple[Callable[[floa
     return place, [(place(end), f"{end:.{digits}g}") for end in ends]
 
 
-def _logarithmic(values: Sequence[float]) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
+def logarithmic(values: Sequence[float]) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
     """Zero has a line of its own at the bottom."""
     exponents = [math.log10(value) for value in values if 0 < value < math.inf] or [0.0]
     low = math.floor(min(exponents))
@@ -144,8 +144,8 @@ def error_growth(result: Result) -> Plot | None:
     if not any(error for _, error in known):
         return None
     worst = [max(known[part.start : part.stop], key=lambda pair: pair[1]) for part in _bins(len(known), MAX_POINTS)]
-    x, _ = _linear([0, len(result.sites) - 1])
-    y, y_ticks = _logarithmic([error for _, error in worst])
+    x, _ = linear([0, len(result.sites) - 1])
+    y, y_ticks = logarithmic([error for _, error in worst])
     points = [(x(depth), y(error), f"{result.sites[depth].site}: {error:.2e}") for depth, error in worst]
     unknown = len(result.sites) - len(known)
     caption = "The largest |difference| over the largest |value|, for each site in order."
@@ -163,8 +163,8 @@ def log_prob_gaps(log_prob: LogProb | None) -> Plot | None:
         ("gap", "run"): [(step.step, step.log_prob_mean_abs_diff) for step in steps],
     }
     figures = [value for pairs in curves.values() for _, value in pairs if value is not None]
-    x, x_ticks = _linear([step.step for step in steps])
-    y, y_ticks = _logarithmic([*figures, log_prob.clip_range])
+    x, x_ticks = linear([step.step for step in steps])
+    y, y_ticks = logarithmic([*figures, log_prob.clip_range])
     lines = [
         Line(name, kind, [(x(step), y(v), f"{name} at step {step}: {v:.2e}") for step, v in pairs if v is not None])
         for (name, kind), pairs in curves.items()
@@ -188,8 +188,8 @@ def metric_plot(series: Series) -> Plot:
         ("run", "bad" if series.failures else "run"): series.observed,
     }
     drawn = {key: finite(points) for key, points in curves.items() if points}
-    x, x_ticks = _linear([step for pairs in drawn.values() for step, _ in pairs])
-    y, y_ticks = _linear([value for pairs in drawn.values() for _, value in pairs], flip=True)
+    x, x_ticks = linear([step for pairs in drawn.values() for step, _ in pairs])
+    y, y_ticks = linear([value for pairs in drawn.values() for _, value in pairs], flip=True)
     lines = [
         Line(name, kind, [(x(step), y(value), f"{name} at step {step}: {value!r}") for step, value in pairs])
         for (name, kind), pairs in drawn.items()

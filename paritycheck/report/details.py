@@ -12,6 +12,7 @@ from paritycheck.numerics.dtypes import short
 from paritycheck.report.acceptance import accuracy_table, replay_lines
 from paritycheck.report.loss import loss_lines, update_table
 from paritycheck.report.text import count
+from paritycheck.report.windows import window_table
 from paritycheck.result import Bound, Result, Site, StepGap
 
 LISTED = 3
@@ -33,6 +34,7 @@ def sections(result: Result, limit: int) -> list[Section]:
     """`limit` caps the rows of the tables that grow with the run. JSON and HTML have all the sites."""
     found = (
         Section("Replay", list(replay_lines(result)), accuracy_table(result, limit)),
+        Section("Windows", table=window_table(result, limit)),
         _entry_dtypes(result),
         _differences(result, limit),
         _log_probs(result, limit * 2),

@@ -6,6 +6,7 @@ from markupsafe import Markup
 from paritycheck.report import charts, summary
 from paritycheck.report.details import SITE_HEADER, sections, site_row
 from paritycheck.report.text import printable
+from paritycheck.report.window_chart import window_plots
 from paritycheck.result import Result
 
 TABLE_ROWS = 100
@@ -39,7 +40,10 @@ def render(result: Result) -> str:
         sections=[section for section in sections(result, TABLE_ROWS) if section.title != "Differences"],
         site_map=charts.site_map(result.sites),
         heat=charts.heat_grid(result.heat_map),
-        plots=[*filter(None, (charts.error_growth(result), charts.log_prob_gaps(result.log_prob)))],
+        plots=[
+            *window_plots(result),
+            *filter(None, (charts.error_growth(result), charts.log_prob_gaps(result.log_prob))),
+        ],
         metrics=[*map(charts.metric_plot, metrics[:MAX_METRICS])],
         site_header=SITE_HEADER,
         site_rows=[[int(site.bit_exact < site.compared), *map(printable, site_row(site))] for site in result.sites],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from paritycheck.report.acceptance import acceptance_line, rounding_hint
 from paritycheck.report.loss import ratio_line
 from paritycheck.report.text import count
+from paritycheck.report.windows import onset_lines
 from paritycheck.result import Finding, Result, StandardCheck
 
 
@@ -39,7 +40,7 @@ def headline(result: Result) -> str:
 
 def qualifiers(result: Result) -> list[str]:
     """What the verdict must not be read without."""
-    lines = [*filter(None, [acceptance_line(result), rounding_hint(result)])]
+    lines = [*onset_lines(result), *filter(None, [acceptance_line(result), rounding_hint(result)])]
     if result.standard is not None:
         lines.append(_standard_line(result.standard))
     if waived := sum(site.compared - site.bit_exact for site in result.sites if site.waived is not None):

@@ -13,6 +13,8 @@ import pytest
 import torch
 
 from paritycheck import attach
+from paritycheck.dump.ending import outcome
+from paritycheck.dump.reader import open_dump
 from paritycheck.hooks.boot.launch import SITE
 from paritycheck.hooks.boot.launch import environment as capture_environment
 from paritycheck.hooks.boot.settings import Settings
@@ -103,6 +105,7 @@ def test_a_signal_reaches_the_program_once(tmp_path, number, send):
         running.stdout.readline()
         send(running.pid, number)
         assert running.wait(60) == 41
+    assert [*map(outcome, open_dump(tmp_path / "dump").endings)] == ["stopped"]
 
 
 @pytest.mark.parametrize("python", [sys.executable, *(f"python{v}" for v in ("2.7", "3.6", "3.7", "3.8", "3.9"))])

@@ -9,6 +9,7 @@ from paritycheck.errors import InputError
 DEFAULT_BUDGET = 8 << 30
 # At real size, the weights and a single sampled row would fill the usual one.
 SAMPLE_BUDGET = 64 << 30
+_MOST = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Settings:
     loss: bool = True
     # Users' entries for the table of frameworks, as plain data.
     frameworks: tuple[dict[str, Any], ...] = ()
+    # Capture one rollout's work in this many. None captures all of it, and in no windows.
+    every: int | None = None
+    # The windows that passed which `watch` leaves on the disk, and the windows after which capture ends.
+    keep: int | None = None
+    stop_after: int | None = None
 
     def __post_init__(self) -> None:
         if self.side not in (None, "train", "rollout"):
@@ -43,6 +49,11 @@ class Settings:
             raise InputError(f"rows {self.rows} is not a share. Give a number above 0 and at most 1, such as 0.25.")
         if self.budget <= 0:
             raise InputError(f"a budget of {self.budget} bytes leaves no room. Give a size such as 2GB.")
+        for name, count in (("every", self.every), ("keep", self.keep), ("stop-after", self.stop_after)):
+            if count is not None and not (type(count) is int and 1 <= count <= _MOST):
+                raise InputError(f"{name} {count!r} is not a count. Give a whole number from 1 to {_MOST}.")
+        if self.keep and not self.every:
+            raise InputError("keep drops old windows, and this capture has none. Add --every N.")
         for tap in self.taps:
             module, _, function = tap.partition(":")
             if not all(name.isidentifier() for name in (*module.split("."), *function.split("."))):

@@ -1,5 +1,6 @@
 """A process's capture: its settings, its folder and budget, what it watches, and every hook that it has set."""
 
+import atexit
 import contextlib
 import dataclasses
 import itertools
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 
 from paritycheck.dump import schema
 from paritycheck.dump.budget import Budget
+from paritycheck.dump.engines import ENGINES_FILE
 from paritycheck.dump.writer import Writer
 from paritycheck.hooks.boot.imports import ImportWatcher
 from paritycheck.hooks.boot.interrupts import raise_if_from_handler
@@ -23,6 +25,7 @@ from paritycheck.hooks.boot.settings import Settings, encode
 from paritycheck.hooks.boot.variable import abandon, warn
 from paritycheck.hooks.capture.process import describe, device_name, libraries, place_in_job
 from paritycheck.hooks.capture.sample import Sample
+from paritycheck.hooks.capture.windows import Windows
 
 if TYPE_CHECKING:
     from paritycheck.hooks.engines.protocol import Engine
@@ -61,25 +64,37 @@ class Capture:
         # A forked child keeps all of the above, and needs a folder of its own.
         self.needs_folder = True
         self.stopped = False
+        self.windows: Windows | None = None
+        atexit.register(self._end_windows)
+        self.undo.callback(atexit.unregister, self._end_windows)
+        self.undo.callback(self._end_windows)
 
     def open_folder(self) -> None:
-        root = Path(self.settings.out)
         self.needs_folder = self.stopped = False
         self.lock = threading.RLock()
         self.optimizer_steps = 0
-        # Layout ids by what they were made from, so that a layout is encoded once.
-        self.layouts: dict[object, str] = {}
-        self._lines: set[str] = set()
-        self._charged = 0
+        self._lines: dict[str, str] = {}
+        self.windows = None if self.settings.every is None else Windows(self, self.settings.every)
         try:
             self.process = describe(self.settings)
-            self.writer = Writer(root, self.process)
-            self.budget = Budget(root, self.process.host, self.settings.budget)
-            self.sample = Sample(self.writer, self.settings.budget // 4)
+            self.begin_folder()
+            self.budget = Budget(Path(self.settings.out), self.process.host, self.settings.budget)
         except OSError as error:
             raise_if_from_handler(error)
             self.stopped = True
             abandon(str(error), encode(self.settings))
+
+    def begin_folder(self) -> None:
+        """A folder needs no other: it has its own layouts, weights and values."""
+        self.writer = Writer(Path(self.settings.out), self.process)
+        self.sample = Sample(self.writer, self.settings.budget // 4)
+        # Layout ids by what they were made from, so that a layout is encoded once.
+        self.layouts: dict[object, str] = {}
+        self._charged = 0
+        for text, name in self._lines.items():
+            # An engine's folder without calls would read as an engine whose DiT was never seen.
+            if name != ENGINES_FILE:
+                self.writer.add_line(name, text)
 
     def patch(self, owner: Any, name: str, value: object) -> None:
         """Set an attribute of a class or module until the capture is closed."""
@@ -90,6 +105,10 @@ class Capture:
         """Stop without marking the dump, and take the hooks away."""
         self.stopped = True
         self.undo.close()
+
+    def _end_windows(self) -> None:
+        if not (self.needs_folder or self.windows is None):
+            self.windows.end()
 
     def settle(self, device: torch.device, row_fraction: float) -> None:
         """Complete process.json at the first call, when ranks have met and libraries are loaded."""
@@ -107,7 +126,8 @@ class Capture:
 
     def describe(self, **facts: Any) -> None:
         self.process = replace(self.process, **facts)
-        self.writer.describe(self.process)
+        if self._has_folder:
+            self.writer.describe(self.process)
 
     def add_taps(self, taps: tuple[str, ...]) -> None:
         self.settings = dataclasses.replace(self.settings, taps=tuple(dict.fromkeys((*self.settings.taps, *taps))))
@@ -116,30 +136,49 @@ class Capture:
 
     def add_line(self, name: str, text: str) -> None:
         if text not in self._lines:
-            self._lines.add(text)
-            self.writer.add_line(name, text)
+            self._lines[text] = name
+            if self._has_folder:
+                self.writer.add_line(name, text)
+
+    @property
+    def _has_folder(self) -> bool:
+        return self.windows is None or self.windows.is_open
 
     def write(self, *arrays: Any, **fields: Any) -> None:
         """Write a record with these fields, and with the digests, sketches and values given."""
         with self.lock:
-            if self.stopped:
+            if self.stopped or not self._has_folder:
                 return
-            steps = self.optimizer_steps
-            self.writer.record(
-                schema.Record(seq=self.writer.seq, time=time.time_ns(), optimizer_steps=steps, **fields), *arrays
-            )
+            fields = {"time": time.time_ns(), "optimizer_steps": self.optimizer_steps} | fields
+            if self.windows:
+                self.windows.wrote(fields)
+            self.writer.record(schema.Record(seq=self.writer.seq, **fields), *arrays)
             self.budget.spend(self.writer.bytes_written - self._charged)
             self._charged = self.writer.bytes_written
 
+    def update(self, holds: tuple[int, ...]) -> None:
+        """Count an optimizer's step, and record it unless it falls between windows."""
+        self.optimizer_steps += 1
+        self.write(kind="update", side=self.settings.side, holds=holds)
+        if self.windows and (holds or not any(instance.optimizers for instance in list(self.instances.values()))):
+            self.windows.rounds.update()
+
     @property
     def recording(self) -> bool:
+        """False once stopped, and after calls that `--every` has left out."""
+        return not self.stopped and (self.windows is None or self.windows.recent_calls_kept)
+
+    def has_budget(self) -> bool:
+        """Ask before an event is recorded: a capture is capped only when something is really left out."""
+        if self.budget.spent and self._has_folder:
+            self.stop(schema.CAPPED, f"the budget of {self.settings.budget} bytes is spent; raise it with --budget")
         return not self.stopped
 
     def has_room(self) -> bool:
-        """Ask before an event is recorded: a capture is capped only when something is really left out."""
-        if self.budget.spent:
-            self.stop(schema.CAPPED, f"the budget of {self.settings.budget} bytes is spent; raise it with --budget")
-        return not self.stopped
+        """Ask before recording what follows calls, such as a step."""
+        if self.windows:
+            self.windows.calls_followed = True
+        return self.recording and self.has_budget()
 
     def stop(self, suffix: str, reason: str) -> None:
         if self.stopped:

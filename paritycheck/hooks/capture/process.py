@@ -23,7 +23,7 @@ def describe(settings: Settings) -> Process:
     """What is known when torch has just been imported."""
     rank, world_size, job = place_in_job()
     return Process(
-        format=NEWEST_FORMAT if settings.values == "sample" else FORMAT_VERSION,
+        format=NEWEST_FORMAT if settings.values == "sample" or settings.every else FORMAT_VERSION,
         digest=DIGEST,
         host=socket.gethostname(),
         pid=os.getpid(),

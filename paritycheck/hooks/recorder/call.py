@@ -10,7 +10,7 @@ from paritycheck.hooks.boot.labels import CURRENT_LABEL
 from paritycheck.hooks.capture import process
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import fail, guarded, note
-from paritycheck.hooks.engines.protocol import row_fraction
+from paritycheck.hooks.engines.protocol import Parallel, row_fraction
 from paritycheck.hooks.model.instances import Instance
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.model.versions import Weighing, fingerprint
@@ -48,7 +48,7 @@ def _heads_first(tensor: Tensor) -> Tensor:
         return tensor.detach().transpose(1, 2)
 
 
-def _will_run_again(inputs: list[tuple[str, Tensor]]) -> bool:
+def will_run_again(inputs: list[tuple[str, Tensor]]) -> bool:
     """A reentrant checkpoint calls the model without grad, inside an autograd function, and again in the backward."""
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     return in_function and any(tensor.requires_grad for _, tensor in inputs)
@@ -63,19 +63,23 @@ def _timesteps(inputs: list[tuple[str, Tensor]], batch: int) -> list[float]:
         return rows.float().nan_to_num().amax(1).expand(batch).tolist()
 
 
-def _adapters(tree: Tree) -> tuple[str, ...] | None:
+def adapters_of(tree: Tree) -> tuple[str, ...] | None:
     if not tree.adapted:
         return None
     names = {name for adapter in tree.adapted.values() for name in adapter.adapters()}
     return tuple(sorted(names))
 
 
-def _engine_fields(capture: Capture, cls: type) -> dict[str, Any]:
+def engine_fields(capture: Capture, cls: type) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for engine in capture.engines:
         own = engine.owns(cls)
         fields |= engine.circumstances(own) | ({"side": "rollout"} if own else {})
     return fields
+
+
+def parallel_of(capture: Capture) -> Parallel:
+    return {axis: part for engine in capture.engines for axis, part in engine.parallel().items()}
 
 
 class Call:
@@ -87,31 +91,32 @@ class Call:
         arguments: dict[str, Any],
         inputs: list[tuple[str, Tensor]],
         compiled: bool,
+        sketches: Tensor | None,
     ) -> None:
         self.capture, self.instance, self.tree = capture, instance, tree
         latent = plain(inputs[0][1])
         assert latent is not None
         self._device = latent.device
-        self._parallel = {axis: part for engine in capture.engines for axis, part in engine.parallel().items()}
+        self._parallel = parallel_of(capture)
         capture.settle(self._device, row_fraction(capture.settings.rows, self._parallel))
-        self.sheet = Sheet(capture, len(latent), latent, capture.process.row_fraction)
+        self.sheet = Sheet(capture, len(latent), latent, capture.process.row_fraction, sketches)
         self._arguments = named_scalars(arguments)
         self._flags = process.flags(self._device)
         for engine in capture.engines:
             if engine.owns(tree.root.module.__class__):
                 self._flags |= engine.flags(tree.root.module)
-        self._fields: dict[str, Any] = _engine_fields(capture, tree.root.module.__class__)
+        self._fields: dict[str, Any] = engine_fields(capture, tree.root.module.__class__)
         self._fields |= {
             "side": instance.side or capture.settings.side or self._fields.get("side"),
             "instance": instance.number,
             "held": bool(instance.optimizers),
-            "adapters": _adapters(tree),
+            "adapters": adapters_of(tree),
             "autocast": autocast_dtype(self._device),
             "compiled": compiled,
         }
         if label := CURRENT_LABEL.get():
             self._fields["side" if label in ("rollout", "train") else "label"] = label
-        self._checkpointed = _will_run_again(inputs)
+        self._checkpointed = will_run_again(inputs)
         self._keep = capture.settings.values == "all"
         self._counts: dict[Node, int] = {}
         self._taps: dict[str, int] = {}

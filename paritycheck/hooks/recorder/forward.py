@@ -18,10 +18,12 @@ from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import active, current, fail, guarded, note
 from paritycheck.hooks.model.instances import Instance
 from paritycheck.hooks.model.tree import Node, Tree
+from paritycheck.hooks.recorder.admission import Admission
 from paritycheck.hooks.recorder.call import Call, boundary_inputs
 from paritycheck.hooks.recorder.ops import Operators
 from paritycheck.hooks.tensors import steps
-from paritycheck.hooks.tensors.nested import plain
+from paritycheck.hooks.tensors.nested import plain, qualified
+from paritycheck.hooks.tensors.signature import forward_signature
 
 Forward = Callable[..., Any]
 _MODULE_FILE = torch.nn.Module._call_impl.__code__.co_filename
@@ -102,7 +104,7 @@ def _unwrap_modules(instance: Instance) -> None:
 @guarded
 def _open(capture: Capture, model: Any, instance: Instance, args: Any, kwargs: Any, compiled: bool) -> Call | None:
     # Within a backward pass, a forward is a checkpoint's recompute.
-    if torch._C._current_graph_task_id() != -1 or not capture.has_room():
+    if torch._C._current_graph_task_id() != -1 or not capture.has_budget():
         return None
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         fail(
@@ -110,22 +112,27 @@ def _open(capture: Capture, model: Any, instance: Instance, args: Any, kwargs: A
             "(in sglang, --enable-breakable-cuda-graph false)"
         )
         return None
-    capture.taps.wrap_scripts()
     with capture.lock:
+        arguments = forward_signature(type(model).forward).bind(args, kwargs)
+        for engine in capture.engines:
+            arguments = engine.arguments(model, arguments)
+        inputs = boundary_inputs(arguments)
+        if not inputs or (latent := plain(inputs[0][1])) is None or len(latent) == 0:
+            note(f"A call of {qualified(type(model))} was left out: it had no floating-point tensor with rows.")
+            return None
+        admission = capture.windows and Admission(capture, capture.windows, instance, latent, inputs)
+        if admission and not admission.has_rows():
+            return None
+        capture.taps.wrap_scripts()
         if not instance.open_calls:
             # An exception from a signal handler may have left some wrappers in place.
             _unwrap_modules(instance)
         if instance.tree is None or not (instance.open_calls or instance.tree.refresh()):
             instance.tree, instance.wrappers = Tree(model, capture), {}
         tree = instance.tree
-        arguments = tree.root.signature.bind(args, kwargs)
-        for engine in capture.engines:
-            arguments = engine.arguments(model, arguments)
-        inputs = boundary_inputs(arguments)
-        if not inputs or plain(inputs[0][1]) is None or len(inputs[0][1]) == 0:
-            note(f"A call of {tree.root.cls} was left out: it had no floating-point tensor with rows.")
+        if admission and not admission.has_rows_on(tree):
             return None
-        call = Call(capture, instance, tree, arguments, inputs, compiled)
+        call = Call(capture, instance, tree, arguments, inputs, compiled, admission.sketches if admission else None)
         if not compiled and call.sheet.rows and not instance.undo:
             _wrap_modules(capture, instance, tree)
         instance.open_calls += 1
@@ -178,6 +185,8 @@ def record_tap(name: str, tensor: torch.Tensor) -> None:
         return
     if capture.opened.call:
         capture.opened.call.tap(name, tensor)
+    elif capture.windows and not capture.windows.last_call_kept:
+        return
     elif capture.has_room() and (batch := len(tensor) if tensor.dim() else 1):
         capture.settle(tensor.device, capture.settings.rows)
         # Every row is kept: only a tap's order ties it to the others.

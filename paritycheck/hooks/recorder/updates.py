@@ -18,9 +18,8 @@ def _is_idle(optimizer: Any) -> bool:
 
 @guarded
 def _record_update(optimizer: Any) -> None:
-    if (capture := current()) and capture.instances and not _is_idle(optimizer) and capture.has_room():
-        capture.optimizer_steps += 1
-        capture.write(kind="update", side=capture.settings.side, holds=find_held(capture, optimizer) or ())
+    if (capture := current()) and capture.instances and not _is_idle(optimizer) and capture.has_budget():
+        capture.update(find_held(capture, optimizer) or ())
 
 
 def _after_step(optimizer: Any, args: object, kwargs: object) -> None:

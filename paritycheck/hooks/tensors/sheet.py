@@ -55,7 +55,8 @@ class Sheet:
         value_fraction = capture.budget.value_fraction
         self.keys = [0] * batch
         # Choosing rows needs their keys now, which on a GPU means waiting for it.
-        chooses = min(row_fraction, value_fraction) < 1 or capture.settings.values == "sample"
+        replayed = capture.windows.rounds.replayed if capture.windows else ()
+        chooses = min(row_fraction, value_fraction) < 1 or replayed or capture.settings.values == "sample"
         if not chooses and device.hashes_on_device(sketches):
             self._sketch_bytes = self.queues.of(sketches).small(sketches)
         else:
@@ -63,7 +64,9 @@ class Sheet:
             self._sketch_bytes = lambda: array.view(np.uint8)
             if latent is not None:
                 self.keys = row_keys(array)
-        self.rows = [row for row, key in enumerate(self.keys) if key_fraction(key) < row_fraction]
+        self.rows = [
+            row for row, key in enumerate(self.keys) if key_fraction(key) < row_fraction and key not in replayed
+        ]
         self._valued = {row for row in self.rows if key_fraction(self.keys[row]) < value_fraction}
         self._sampled: dict[int, Kept] = {}
         self._lone_row = batch == len(self.rows) == 1

@@ -1,0 +1,113 @@
+"""`paritycheck watch`: judge a long run's windows as they complete."""
+
+import json
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from paritycheck.commands import options
+from paritycheck.commands.compare import EXIT_CODES, guard_reports, print_report, write_reports
+from paritycheck.commands.console import say
+from paritycheck.errors import InputError
+
+if TYPE_CHECKING:
+    from paritycheck.window_result import WindowVerdict
+
+STREAM_FILE = "watch.jsonl"
+
+
+def watch(
+    paths: Annotated[list[Path], options.path_argument("DUMP", "A dump with both sides, or one for each.")],
+    exit_on_mismatch: Annotated[
+        bool, typer.Option("--exit-on-mismatch", help="Print the first mismatch's report, and exit 1.")
+    ] = False,
+    once: Annotated[bool, typer.Option("--once", help="Judge the windows that are complete now, and exit.")] = False,
+    metrics: Annotated[
+        Path | None,
+        options.path_option(
+            "--metrics", metavar="JSONL", text=f"Append the figures here. [default: DUMP/{STREAM_FILE}]"
+        ),
+    ] = None,
+    standard: options.StandardFile = None,
+    portable: options.PortableOnly = False,
+    config: options.ConfigFile = None,
+    clip_range: options.ClipRange = 1e-4,
+    accept: options.Accept = None,
+    model: options.ReplayedModel = None,
+    strict: options.Strict = False,
+    json: options.JsonFile = None,
+    markdown: options.MarkdownFile = None,
+    junit: options.JunitFile = None,
+    html: options.HtmlFile = None,
+) -> None:
+    """Judge each window of `dump --every N` as it completes, until the run has ended.
+
+    Each window gets a line here and a line of metrics. Reports are of the first mismatch, or else of the latest window.
+
+    Exits 1 if a window was a mismatch, 2 if one was inconclusive or none could be judged, and 0 otherwise.
+    """
+    from paritycheck.api.watch import watch
+    from paritycheck.report.windows import window_line
+
+    asked = {"json": json, "markdown": markdown, "junit": junit, "html": html}
+    reports = {kind: path for kind, path in asked.items() if path is not None}
+    target = metrics or paths[0] / STREAM_FILE
+    guard_reports([*reports.values(), target], [*paths, *filter(None, (standard, config))])
+    results = watch(
+        *paths,
+        follow=not once,
+        standard=standard,
+        portable=portable,
+        config=config,
+        clip_range=clip_range,
+        accept=accept or (),
+        model=model,
+        strict=strict,
+    )
+    stream, outcomes, last = _Stream(target), Counter[str](), ""
+    lines = sys.stderr if Path("-") in reports.values() else sys.stdout
+    for result in results:
+        (window,) = result.windows
+        stream.append(window)
+        print(window_line(window), file=lines, flush=True)
+        if not outcomes["mismatch"]:
+            write_reports(reports, result)
+        outcomes[window.outcome] += 1
+        last = last if window.outcome == "empty" else window.outcome
+        if exit_on_mismatch and window.outcome == "mismatch":
+            print_report(result, to_stderr=lines is sys.stderr)
+            break
+    if not outcomes:
+        raise InputError(f"{paths[0]}: no window of a trainer is complete. Give the dumps of both sides.")
+    say("Windows: " + ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count) + ".")
+    # A run whose last windows were all missed has not been seen to be well.
+    doubtful = outcomes["inconclusive"] or last in ("", "missed")
+    sys.exit(EXIT_CODES["mismatch" if outcomes["mismatch"] else "inconclusive" if doubtful else "parity"])
+
+
+class _Stream:
+    """A `watch` that is started again judges the same windows, and must not give their lines twice."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a+b") as file:
+                file.seek(0)
+                self._lines = set(file)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be written ({error.strerror}). Give --metrics another path.") from None
+
+    def append(self, window: "WindowVerdict") -> None:
+        from paritycheck.window_result import STEP_KEY
+
+        # Strict JSON has no NaN. The verdict beside it says that the window failed.
+        numbers = {name: value for name, value in window.numbers.items() if math.isfinite(value)}
+        line = json.dumps({"step_key": STEP_KEY, **numbers}).encode() + b"\n"
+        if line not in self._lines:
+            with self._path.open("ab") as file:
+                file.write(line)

@@ -1,0 +1,3 @@
+from tests.hooks.conftest import out
+
+__all__ = ["out"]
