@@ -4,17 +4,19 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.judging.ledger import capture_entry
 from paritycheck.dump import sites
 from paritycheck.progress import Progress
 from paritycheck.replay import wording
 from paritycheck.replay.exact import UNLIKE, exact_findings
-from paritycheck.replay.kinds import is_within, names
+from paritycheck.replay.kinds import OF_TRAINING, is_within, names
+from paritycheck.replay.readings import Reading
 from paritycheck.replay.rows import Replays, replay_rows
 from paritycheck.replay.steps import step_outcomes
 from paritycheck.result import ROUNDING, Acceptance, Finding, Result, Site
 
 # The causes that a replay cannot follow. At their own sites its faults are theirs.
-_UNREPLAYED = ("randomness", "skipped", "stale-cache", "token-order")
+_UNREPLAYED = ("randomness", "stale-cache", "token-order")
 
 
 def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, progress: Progress) -> Result:
@@ -36,24 +38,9 @@ def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, 
         else:
             doubts.append(outcome)
 
-    known = _with(result.findings, [*exact, *in_steps])
-    firm = [finding for finding in known if not finding.may_be_rounding]
-    explained = {site for one in firm if one.cause not in kinds or one.cause in _UNREPLAYED for site in names(one)}
-    faults = _merged(fault for fault in wording.faults(case, replays.readings) if fault.site not in explained)
-    faulty = {site for fault in faults for site in names(fault)}
-    # The replay's word on a module stands in for the comparator's guess.
-    guesses = [
-        finding
-        for finding in known
-        if finding.may_be_rounding
-        and finding.site not in faulty
-        and not (finding.cause == "unknown" and ROUNDING in kinds and not replays.doubts)
-    ]
-    before = [finding for finding in firm if not _after_the_dit(finding)]
-    found = [
-        *(_marked(finding, kinds, waived) for finding in (*before, *faults, *filter(_after_the_dit, firm))),
-        *(_marked(finding, kinds, waived, finding.cause in kinds or ROUNDING in kinds) for finding in guesses),
-    ]
+    found = _settled(case, _with(result.findings, [*exact, *in_steps]), replays, kinds, result.coverage.one_sided)
+    found = [replace(finding, waived=waived.issuperset(names(finding))) for finding in found]
+    doubts = [*dict.fromkeys(doubts)]
     standing = [finding for finding in found if not (finding.accepted or finding.waived)]
     if doubts:
         found = [replace(finding, accepted=False) if finding.may_be_rounding else finding for finding in found]
@@ -61,7 +48,8 @@ def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, 
         result,
         sites=tuple(_marked_site(site, found, standing, bool(doubts)) for site in result.sites),
         findings=tuple(sorted(found, key=lambda finding: finding not in standing)),
-        doubts=(*result.doubts, *dict.fromkeys(doubts)),
+        doubts=(*result.doubts, *doubts),
+        ledger=(*result.ledger, *(capture_entry("not-replayed", "doubt", doubt) for doubt in doubts)),
         tightest=(),
         acceptance=Acceptance(
             kinds=tuple(kinds),
@@ -77,12 +65,41 @@ def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, 
     )
 
 
+def _settled(
+    case: Case, known: Sequence[Finding], replays: Replays, kinds: Collection[str], one_sided: Sequence[Sequence[str]]
+) -> list[Finding]:
+    """The comparator's findings with the replay's, in the order of execution, and marked where they are accepted."""
+    firm = [finding for finding in known if not finding.may_be_rounding]
+    explained = {site for one in firm if one.cause not in kinds or one.cause in _UNREPLAYED for site in names(one)}
+    skipped = [site for one in firm if one.cause == "skipped" for site in names(one)]
+    readings = [reading for reading in replays.readings if not _covers(reading, skipped)]
+    faults = _merged(fault for fault in wording.faults(case, readings) if fault.site not in explained)
+    faulty = {site for fault in faults for site in names(fault)}
+    # The replay's word on a module stands in for the comparator's guess.
+    settled = ROUNDING in kinds and bool(replays.rows) and not replays.doubts
+    guesses = [
+        replace(finding, accepted=finding.cause in kinds or ROUNDING in kinds)
+        for finding in known
+        if finding.may_be_rounding and finding.site not in faulty and not (settled and finding.cause == "unknown")
+    ]
+    if settled and not faults:
+        # A mask that one side alone is given was suspected, and the other side has computed the same without it.
+        firm = [one for one in firm if not (one.cause == "padding" and one.site in (*one_sided[0], *one_sided[1]))]
+    ordered = [*(one for one in firm if not _after_the_dit(one)), *faults, *filter(_after_the_dit, firm)]
+    return [*(replace(finding, accepted=finding.cause in kinds) for finding in ordered), *guesses]
+
+
+def _covers(reading: Reading, skipped: Sequence[str]) -> bool:
+    """Whether a module that one side skipped in this row lies in what the reading measures."""
+    return any(f"{path}.".startswith(f"{site}.") for path in reading.unseen for site in skipped)
+
+
 def _differs_within(result: Result) -> bool:
     return any(site.bit_exact < site.compared and site.waived is None and is_within(site.site) for site in result.sites)
 
 
 def _after_the_dit(finding: Finding) -> bool:
-    return sites.is_step(finding.site) or finding.cause in ("log-prob", "old-log-prob", "gradient", "update")
+    return sites.is_step(finding.site) or finding.cause in OF_TRAINING
 
 
 def _with(findings: Sequence[Finding], more: Iterable[Finding]) -> list[Finding]:
@@ -97,11 +114,6 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         alike.setdefault((finding.cause, "".join(c for c in finding.site if not c.isdigit())), []).append(finding)
     return [replace(same[0], sites=tuple(dict.fromkeys(one.site for one in same))) for same in alike.values()]
-
-
-def _marked(finding: Finding, kinds: Collection[str], waived: Collection[str], accepted: bool = False) -> Finding:
-    covered = all(site in waived for site in names(finding))
-    return replace(finding, accepted=accepted or finding.cause in kinds, waived=covered)
 
 
 def _marked_site(site: Site, found: Sequence[Finding], standing: Sequence[Finding], in_doubt: bool) -> Site:

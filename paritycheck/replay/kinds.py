@@ -8,8 +8,9 @@ from paritycheck.dump import sites
 from paritycheck.errors import InputError
 from paritycheck.result import ROUNDING, Cause, Finding
 
-# To accept `unknown` would be to accept any fault.
-KINDS = (ROUNDING, *(cause for cause in get_args(Cause) if cause != "unknown"))
+# Faults of the training itself, where the other causes are differences between the two sides' forwards.
+OF_TRAINING = ("log-prob", "old-log-prob", "gradient", "update")
+KINDS = (ROUNDING, *(cause for cause in get_args(Cause) if cause not in (*OF_TRAINING, "unknown")))
 
 
 def checked_kinds(given: Iterable[str], source: str) -> tuple[str, ...]:
@@ -17,6 +18,8 @@ def checked_kinds(given: Iterable[str], source: str) -> tuple[str, ...]:
     for kind in kinds:
         if kind == "unknown":
             raise InputError(f"{source} unknown would let any fault pass. Bound the difference with a waiver instead.")
+        if kind in OF_TRAINING:
+            raise InputError(f"{source} {kind}: such a finding means that the training is wrong. Mend it as it says.")
         if kind not in KINDS:
             nearest = get_close_matches(kind[:100], KINDS, n=1, cutoff=0)[0]
             raise InputError(

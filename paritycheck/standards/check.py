@@ -14,7 +14,7 @@ from paritycheck.standards.gradients import gradient_doubts, gradient_failures
 from paritycheck.standards.metrics import check_series, gap_warnings, select, tightest_tolerance
 from paritycheck.standards.observation import Observation, portable_part
 from paritycheck.standards.patterns import matches
-from paritycheck.standards.provenance import changes
+from paritycheck.standards.provenance import changes, class_in
 
 
 def check_run(
@@ -28,7 +28,7 @@ def check_run(
     command: str,
 ) -> Result:
     result, has_dump = run.result, run.machine_class is not None
-    record = standard.classes.get(run.machine_class or "")
+    record = standard.classes.get(class_in(standard.classes, run.machine_class))
     parts, doubts = [], []
     failures: list[str] = []
     notes: list[str] = []

@@ -3,7 +3,7 @@
 import os
 import platform
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -37,6 +37,15 @@ def machine_class(calls: Mapping[Side, Sequence[Event]]) -> str:
         if versions := _joined(process.libraries[library] for process in processes if library in process.libraries):
             parts.append(f"{library} {versions}")
     return ", ".join(parts)
+
+
+def class_in(recorded: Collection[str], name: str | None) -> str:
+    """The name under which a standard has a run's class. Earlier releases left CUDA and cuDNN out of a GPU's."""
+    if name is None or name in recorded:
+        return name or ""
+    return ", ".join(
+        part for part in name.split(", ") if not part.startswith(("cuda ", "cudnn ")) or name.startswith(part)
+    )
 
 
 def of_dump(paths: Sequence[Path], calls: Mapping[Side, Sequence[Event]]) -> Provenance:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from paritycheck import compare
-from tests.replay.kernels import USUAL, gain
+from tests.replay.kernels import USUAL, gain, patch
 from tests.replay.lab import Lab, plain_cfg
 
 BLOCK = "transformer_blocks.0"
@@ -144,3 +144,19 @@ def test_a_fault_in_one_step_alone_is_found(tmp_path):
 def test_equal_runs_have_parity_and_need_no_replay(tmp_path):
     result = Lab(blocks=1, dtype=torch.float16).judge(tmp_path, values="boundary")
     assert (result.verdict, result.acceptance.kinds, result.acceptance.rows_replayed) == ("parity", ("rounding",), 0)
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_an_accepted_cache_hides_nothing_in_the_steps_that_it_leaves_alone(tmp_path, faulty):
+    def cached(block, hidden_states, encoder_hidden_states, temb, joint_attention_kwargs=None):
+        if "change" in vars(block):
+            return None, hidden_states + block.change
+        text, image = type(block).forward(block, hidden_states, encoder_hidden_states, temb)
+        block.change = image - hidden_states
+        return text, image * (1.02 if faulty else 1)
+
+    lab = Lab()
+    patch(lab.rollout.dit.transformer_blocks[1], cached)
+    result = lab.judge(tmp_path, accept="skipped", steps=2)
+    expected = ("mismatch", [("unknown", "transformer_blocks.1")]) if faulty else ("equivalent", [])
+    assert (result.verdict, standing(result)) == expected

@@ -64,6 +64,7 @@ def test_the_pytest_fixture_takes_it(dump, assert_parity):
     [
         ("--accept roundng", "The nearest is 'rounding'"),
         ("--accept unknown", "would let any fault pass"),
+        ("--accept log-prob", "the training is wrong"),
         ("--model a:B", "Add --accept rounding"),
         ("--accept rounding --model Flux", "Give MODULE:CLASS"),
         ("--accept rounding --model nowhere:Model", "No module named 'nowhere'"),

@@ -64,7 +64,7 @@ def test_the_trainer_may_have_the_worse_kernels(tmp_path):
 
 
 QUICK = ["pos_embed.proj", "time_text_embed.time_proj", f"{BLOCK}.norm1.linear", f"{BLOCK}.attn.norm_k", BLOCK]
-QUICK += [f"{BLOCK}.attn.to_out.0", f"{BLOCK}.ff", "proj_out"]
+QUICK += [f"{BLOCK}.attn.to_out.0", f"{BLOCK}.attn.to_out.1", f"{BLOCK}.ff", "proj_out"]
 
 
 @pytest.mark.parametrize("outliers", [False, pytest.param(True, marks=pytest.mark.extended)])

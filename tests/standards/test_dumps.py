@@ -9,6 +9,7 @@ import paritycheck
 from paritycheck.result import Departure, LogProb
 from paritycheck.standards.check import _portable_failures
 from paritycheck.standards.observation import log_prob_bound, portable_part
+from paritycheck.standards.provenance import class_in
 from tests.standards.runs import write_run
 from tests.support import cli, write
 
@@ -163,3 +164,9 @@ def test_the_log_prob_bound_fails_a_gap_of_another_order(run, recorded, now, fai
     result = paritycheck.compare(run())
     wanted = portable_part(replace(result, log_prob=gap(recorded, 8)))
     assert bool(list(_portable_failures(wanted, replace(result, log_prob=gap(now, 8))))) == fails
+
+
+def test_a_gpu_class_recorded_without_cuda_is_still_found():
+    old, new = "cuda H100, torch 2.6, triton 3", "cuda H100, torch 2.6, cuda 12.4, cudnn 9, triton 3"
+    assert (class_in([old], new), class_in([old, new], new)) == (old, new)
+    assert class_in([new], new.replace("12.4", "12.6")) != new

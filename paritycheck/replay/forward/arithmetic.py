@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_CASTS = (Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
+_CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 _FACTS = ("dtype", "device", "shape", "ndim", "size", "dim", "numel", "is_floating_point", "requires_grad")
 _PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 _DROPPED_BITS = {"bfloat16": 16, "float16": 13}
@@ -42,6 +42,8 @@ class Arithmetic(TorchFunctionMode):
         self._weights = weights
         self._dropped = _DROPPED_BITS.get(rounds_to or "", 0)
         self._rounds = rounds_to is not None
+        # Code asks for fp64 where fp32 is too coarse, as for large angles. A plain fp32 kernel would not.
+        self._kept = () if rounds_to == "float32" else (torch.float64, torch.complex128)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -85,9 +87,12 @@ class Arithmetic(TorchFunctionMode):
             return wide
         if type(value) in (tuple, list):
             return type(value)(self._prepare(item, taken, dtypes) for item in value)
-        return self.dtype if dtypes and isinstance(value, torch.dtype) and value.is_floating_point else value
+        narrow = isinstance(value, torch.dtype) and value.is_floating_point and value not in self._kept
+        return self.dtype if dtypes and narrow else value
 
     def _widened(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype in self._kept:
+            return tensor
         if tensor.is_complex():
             return tensor.to(_COMPLEX[self.dtype])
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor

@@ -23,7 +23,7 @@ from paritycheck.replay.forward.arithmetic import as_activation, is_activation
 from paritycheck.replay.forward.lanes import Lane, Stop, Swaps, watch
 from paritycheck.replay.forward.measure import measure
 from paritycheck.replay.forward.rebuild import Rebuilt, describe, named_builder, rebuild
-from paritycheck.replay.readings import Reading, unit_of
+from paritycheck.replay.readings import Reading, Sizes, unit_of
 from paritycheck.replay.script import NotReplayable, Point, Script, ValuesMissing, input_readings, plain_arguments
 
 # An argument this small, such as a timestep, is not forced: what its rounding leads to is judged.
@@ -171,8 +171,7 @@ class _Walk:
                     met.append(point)
                     for own, before, after in zip(swaps, computed, forced, strict=True):
                         own[id(before)] = after
-        wanted = [site for site in self.script.points if sites.is_output(site)]
-        if not stop.path and not 0 < len(met) == len(wanted):
+        if not stop.path and not 0 < len(met) == sum(map(sites.is_output, self.script.points)):
             raise ValueError("its output has another form than the recorded one")
         if stop.entering:
             self.open.append((stop.path, met))
@@ -195,37 +194,15 @@ class _Walk:
             return computed
         captured = [_tensor(stored.load(), self.device).reshape(computed[0].shape) for stored in point.tensors]
         # A mask may be of truth values for one kernel, and of numbers to add for another.
-        if (
-            stop.path
-            and len(
-                {
-                    (one.is_floating_point(), one.is_complex(), one.dtype is torch.bool)
-                    for one in (*captured, computed[0])
-                }
-            )
-            > 1
-        ):
+        if stop.path and len({_kind(one) for one in (*captured, computed[0])}) > 1:
             return None
         if stop.entering and computed[0].numel() <= SCALAR_ELEMENTS and not self.script.rounds_scalars:
             self._note_scalar(site, captured)
             return None
-        # Where both sides hold a tensor in a coarser dtype than they compute in, that is its precision.
-        finer = min((one.dtype for one in point.tensors if is_float(one.dtype)), key=epsilon, default="float64")
-        dtype = max(self.script.dtype, finer, key=epsilon)
         wide = [one.to(computed[0].dtype) for one in captured]
         tiny = max(torch.finfo(one.dtype).tiny if one.is_floating_point() else 0.0 for one in captured)
-        sizes = measure((wide[0], wide[1]), (computed[0], computed[1]), computed[2], unit_of(dtype), tiny)
-        owner = stop.path
-        if stop.entering:
-            owner = next(path for path, _ in reversed(self.open) if _around(path, self.segment.scope) == path)
-        unit = self.script.view.units.get(owner)
-        reading = Reading(
-            site=site,
-            owner=owner,
-            kind=unit.left.class_name if unit else "",
-            sizes=sizes,
-            unseen=tuple(self.segment.unseen),
-        )
+        sizes = measure((wide[0], wide[1]), (computed[0], computed[1]), computed[2], self._unit(point), tiny)
+        reading = self._reading(stop, site, sizes)
         if sizes.excess or sizes.unlike_the_model:
             # Masks and positions are in whatever form a kernel wants them, and count by what they lead to.
             if not point.certain or (stop.entering and not is_activation(computed[0])):
@@ -234,7 +211,7 @@ class _Walk:
                 return None
             reading = replace(
                 self.segment.suspect or reading,
-                skipped=self._skipped(stop, point),
+                skipped=self._skipped(stop, point, sizes.excess.side) if sizes.excess else None,
                 rounded_scalar=self.segment.rounded_scalar,
             )
         self.readings.append(reading)
@@ -245,16 +222,30 @@ class _Walk:
                 as_activation(one)
         return forced
 
+    def _unit(self, point: Point) -> float:
+        """Where both sides hold a tensor in a coarser dtype than they compute in, that is its precision."""
+        finer = min((one.dtype for one in point.tensors if is_float(one.dtype)), key=epsilon, default="float64")
+        return unit_of(max(self.script.dtype, finer, key=epsilon))
+
+    def _reading(self, stop: Stop, site: str, sizes: Sizes) -> Reading:
+        """An argument is the work of the innermost open module in which all since the last point has run."""
+        owner = stop.path
+        if stop.entering:
+            owner = next(path for path, _ in reversed(self.open) if _around(path, self.segment.scope) == path)
+        unit = self.script.view.units.get(owner)
+        kind = unit.left.class_name if unit else ""
+        return Reading(site=site, owner=owner, kind=kind, sizes=sizes, unseen=tuple(self.segment.unseen))
+
     def _note_scalar(self, site: str, captured: list[Tensor]) -> None:
         left, right = (one.reshape(-1).double() for one in captured)
         if not torch.equal(left, right) and torch.allclose(left, right, rtol=2 * epsilon("bfloat16"), atol=0):
             at = int((left - right).abs().argmax())
             self.segment.rounded_scalar = self.segment.rounded_scalar or (site, float(left[at]), float(right[at]))
 
-    def _skipped(self, stop: Stop, point: Point) -> str | None:
-        """The module that one side left out: what it was to be given came through unchanged."""
+    def _skipped(self, stop: Stop, point: Point, side: int) -> str | None:
+        """The module that the faulty side left out: what it was to be given came through unchanged."""
         for given in () if stop.entering else self.open[-1][1]:
-            if sum(one.digest == other.digest for one, other in zip(given.tensors, point.tensors, strict=True)) == 1:
+            if given.tensors[side].digest == point.tensors[side].digest:
                 return stop.path
         # The trainer gave a tensor to a module that the right side never called, and there that tensor arrives here.
         before = {
@@ -267,6 +258,10 @@ class _Walk:
             if unit and any(taken.digest in before for _, taken in unit.left.arguments.values()):
                 return path
         return None
+
+
+def _kind(tensor: Tensor) -> tuple[bool, bool, bool]:
+    return tensor.is_floating_point(), tensor.is_complex(), tensor.dtype is torch.bool
 
 
 def _around(one: str, other: str) -> str:

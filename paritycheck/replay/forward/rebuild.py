@@ -72,7 +72,7 @@ def rebuild(script: Script, builder: Builder | None, dtype: torch.dtype, device:
     modules = {module.path: module for module in layout.modules}
     try:
         with _without_weights():
-            model = _construct(builder, json.loads(layout.config or "{}"), modules)
+            model = _construct(builder, json.loads(layout.config or "{}", object_hook=_without_code), modules)
             _conform(model, modules, allowed)
     except Exception as error:
         raise NotReplayable(f"{layout.model} could not be rebuilt ({describe(error)}). {_ADVICE}") from error
@@ -110,8 +110,11 @@ def _without_weights() -> Iterator[None]:
         yield
 
 
+def _without_code(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if not key.startswith(_CODE_KEYS)}
+
+
 def _construct(builder: Any, config: dict[str, Any], modules: Mapping[str, Module]) -> nn.Module:
-    config = {key: value for key, value in config.items() if not key.startswith(_CODE_KEYS)}
     if (config_class := getattr(builder, "config_class", None)) is not None:
         if not config:
             raise ValueError("the dump has no config for it")
