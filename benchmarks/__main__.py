@@ -142,6 +142,12 @@ def capture_table() -> Table:
         yield case.title, *(f"{ratio:.2f}x" for ratio in ratios), case.target
 
 
+def short_table() -> Table:
+    yield f"{capture.SHORT_CALLS} calls, against plain ones", "CPU time", "Target"
+    for title, ratio, target in capture.in_new_process(capture.short_runs):
+        yield title, f"{ratio:.3f}x", target
+
+
 def start_table() -> Table:
     yield "Start-up", "Time", "Target"
     seconds = statistics.median(measure([*OURS, "--help"], 0, "compare").seconds for _ in range(3))
@@ -153,6 +159,7 @@ PARTS: dict[str, Callable[[], Table]] = {
     "rows": rows_table,
     "scale": scale_table,
     "capture": capture_table,
+    "short": short_table,
     "start": start_table,
 }
 

@@ -14,12 +14,15 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
+Clock = Callable[[], float]
 
 TEXT_TOKENS = 154
 # Those of images of 256 and of 512 pixels a side.
 IMAGE_TOKENS = (256, 1024)
 # The first calls read the weights.
 WARM_UP = 2
+# A short capture, in which reading the weights counts.
+SHORT_CALLS, SHORT_TEXT_TOKENS = 25, 77
 
 
 @dataclass(frozen=True)
@@ -58,20 +61,21 @@ def _dit() -> Any:
     ).eval()
 
 
-def _seconds(dit: Any, image_tokens: int) -> float:
+def _seconds(dit: Any, image_tokens: int, text_tokens: int = TEXT_TOKENS, clock: Clock | None = None) -> float:
     """One forward. The inputs are new each time, so that no value is skipped as already stored."""
     import torch
 
     side = 2 * round(image_tokens**0.5)
     inputs = (
         torch.randn(1, 16, side, side),
-        torch.randn(1, TEXT_TOKENS, 256),
+        torch.randn(1, text_tokens, 256),
         torch.randn(1, 256),
         torch.rand(1) * 1000,
     )
-    start = time.perf_counter()
+    clock = clock or time.perf_counter
+    start = clock()
     dit(*inputs)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 @contextlib.contextmanager
@@ -118,6 +122,64 @@ def ratios() -> dict[Variant, list[float]]:
     """Each case as a multiple of a plain forward, at each number of tokens."""
     plain = _dit()
     return {case: [_ratio(case, plain, tokens) for tokens in IMAGE_TOKENS] for case in VARIANTS}
+
+
+def _short_run(plain: Any, values: str) -> float:
+    watched = copy.deepcopy(plain)
+    with (
+        tempfile.TemporaryDirectory(prefix="paritycheck-") as scratch,
+        _ours(watched, Path(scratch, "dump"), values, SHORT_CALLS),
+    ):
+        turns = [watched, plain] * SHORT_CALLS
+        seconds = [_seconds(dit, IMAGE_TOKENS[0], SHORT_TEXT_TOKENS, time.process_time) for dit in turns]
+    return sum(seconds[::2]) / sum(seconds[1::2])
+
+
+def _between_windows(plain: Any) -> float:
+    """Far less than a forward's noise, so it is timed directly: the whole call, less the forward within it."""
+    from paritycheck.hooks.attach import attach, detach
+
+    inner: list[float] = []
+
+    class Timed(type(plain)):  # type: ignore[misc]
+        def forward(self, hidden_states: Any, *args: Any) -> Any:
+            start = time.thread_time()
+            result = super().forward(hidden_states, *args)
+            inner.append(time.thread_time() - start)
+            return result
+
+    watched = copy.deepcopy(plain)
+    watched.__class__ = Timed
+
+    def overhead() -> float:
+        outer = [_seconds(watched, IMAGE_TOKENS[0], SHORT_TEXT_TOKENS, time.thread_time) for _ in range(SHORT_CALLS)]
+        return statistics.median(a / b for a, b in zip(outer, inner[-SHORT_CALLS:], strict=True))
+
+    without = overhead()
+    with tempfile.TemporaryDirectory(prefix="paritycheck-") as scratch:
+        attach(watched, Path(scratch, "dump"), side="rollout", every=1_000_000)
+        # An engine's first three versions of the weights are captured whole.
+        for _ in range(4):
+            watched.proj_out.bias.add_(1)
+            _seconds(watched, IMAGE_TOKENS[0])
+        share = overhead() - without
+        detach()
+    return 1 + share
+
+
+def short_runs() -> list[tuple[str, float, str]]:
+    """A title, a multiple of plain forwards' CPU time, and its target."""
+    import torch
+
+    torch.set_num_threads(1)
+    plain = _dit()
+    with torch.no_grad():
+        _seconds(plain, IMAGE_TOKENS[0], SHORT_TEXT_TOKENS)
+        return [
+            ("Default capture", min(_short_run(plain, "boundary") for _ in range(3)), "1.15x"),
+            ("`--values all`", min(_short_run(plain, "all") for _ in range(3)), "2x"),
+            ("Between windows of `--every`", _between_windows(plain), "1.01x"),
+        ]
 
 
 def keep_all_values(calls: int) -> tuple[float, float]:

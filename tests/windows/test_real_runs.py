@@ -29,7 +29,8 @@ def test_watch_reports_a_late_fault_on_the_real_engine_while_it_runs(tmp_path):
     keys = ["rollout.count=40", "rollout.steps=4", "rollout.sde_steps=[0,1,2]", "train.ranks=1"]
     keys.append("train.plugin=tests.windows.late_fault:round_timestep")
     command = [PARITYCHECK, "dump", "sd3-fp32", "--out", tmp_path, "--every=3", *(f"--set={key}" for key in keys)]
-    with subprocess.Popen(command, env=environment(), cwd=ROOT) as run:
+    # A recipe keeps to loopback by itself.
+    with subprocess.Popen(command, env=environment(PYTHONPATH=str(ROOT)), cwd=ROOT) as run:
         try:
             windows = []
             for result in watch(tmp_path):

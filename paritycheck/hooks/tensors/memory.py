@@ -51,7 +51,8 @@ def _view(address: int, size: int) -> memoryview:
 def storage_from(tensor: Tensor) -> memoryview:
     """A host tensor's storage from its first element on, valid while the tensor lives. It runs no operator."""
     storage = tensor.untyped_storage()
-    return _view(storage.data_ptr(), storage.nbytes())[tensor.storage_offset() * tensor.itemsize :]
+    view, offset = _view(storage.data_ptr(), storage.nbytes()), tensor.storage_offset()
+    return view[offset * tensor.itemsize :] if offset else view
 
 
 def extent(tensor: Tensor) -> int:

@@ -15,6 +15,8 @@ from paritycheck.hooks.tensors.memory import unobserved
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MAX_DEPTH = 4
 _MAX_TEXT = 200
+# A replay needs the DiT's own arguments whole, and some have an entry for each row.
+_MAX_ARGUMENT = 1 << 16
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -75,13 +77,13 @@ def named_tensors(name: str, value: object, depth: int = 0) -> list[tuple[str, T
     return [pair for key, item in members.items() for pair in named_tensors(member_site(name, key), item, depth + 1)]
 
 
-def _is_data(value: object) -> bool:
+def _is_data(value: object, most: int) -> bool:
     if isinstance(value, tuple | list):
-        return len(value) <= _MAX_TEXT and all(map(_is_data, value))
+        return len(value) <= most and all(_is_data(item, most) for item in value)
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def scalar(value: object) -> Scalar:
+def scalar(value: object, most: int = _MAX_TEXT) -> Scalar:
     """A setting as JSON can hold it, or None if it is not plain data."""
     if isinstance(value, bool):
         return value
@@ -93,15 +95,15 @@ def scalar(value: object) -> Scalar:
         return value[:_MAX_TEXT].encode(errors="replace").decode()
     if isinstance(value, torch.dtype):
         return dtype_name(value)
-    if isinstance(value, tuple | list) and _is_data(value):
-        return repr(list(value))[:_MAX_TEXT]
+    if isinstance(value, tuple | list) and _is_data(value, most):
+        return repr(list(value))[:most]
     return None
 
 
 def named_scalars(values: Mapping[Any, object], prefix: str = "") -> dict[str, Scalar]:
     found: dict[str, Scalar] = {}
     for name, value in values.items():
-        if (setting := scalar(value)) is not None:
+        if (setting := scalar(value, _MAX_ARGUMENT)) is not None:
             found[f"{prefix}{name}"] = setting
         elif isinstance(value, dict) and not prefix:
             found |= named_scalars(value, f"{name}.")
