@@ -8,23 +8,28 @@ from pathlib import Path
 
 import msgspec
 
-from paritycheck.api.compare import compare_window
 from paritycheck.api.request import PathLike, Request, resolve
+from paritycheck.api.runs import judge
 from paritycheck.api.windows import Judging, dropped_verdicts, idle_ranks
+from paritycheck.comparator.pairing.sides import split_sides
 from paritycheck.comparator.windows.gather import Gathered, gather
 from paritycheck.comparator.windows.stretches import Stretch, Stretches
 from paritycheck.dump.contents import is_dump
 from paritycheck.dump.ending import outcome
-from paritycheck.dump.reader import Folder, marked_gaps, open_folder
+from paritycheck.dump.reader import Dump, Folder, Table, marked_gaps, open_folder
 from paritycheck.dump.schema import PAIRED_MARKER, VERDICTS_FILE
 from paritycheck.dump.windows import Part, Survey, by_window, drop
 from paritycheck.errors import InputError
+from paritycheck.progress import no_progress
 from paritycheck.result import DEFAULT_CLIP_RANGE, Result
+from paritycheck.standards.check import check_run
+from paritycheck.standards.observation import observe
 from paritycheck.window_result import WindowVerdict
 
 POLL_SECONDS = 0.5
 # `watch` is often started together with the `dump` that makes its folder.
 PATIENCE_SECONDS = 10
+_MOST_LAYOUTS = 256
 
 
 def watch(
@@ -63,19 +68,36 @@ def watch(
     )
     if request.subject != "dumps":
         raise InputError(f"{paths[0]}: holds no dump. Give the folder of `paritycheck dump --every N`.")
+    if request.target and request.target.standard.portable is None:
+        raise InputError(f"{standard}: it holds only metrics, and a window has none. Record a standard from a dump.")
     return _Watcher(request).results(follow)
 
 
-def _load(part: Part) -> Folder:
-    return open_folder(part.path, {})
+def _judge(request: Request, dumps: Sequence[Dump]) -> Result:
+    """A window is a part of a run, so a standard's digests, metrics and numbers of rows do not apply to it."""
+    split, target = split_sides(dumps), request.target
+    result = judge(split, None, request.criteria, no_progress)
+    if target is None or target.standard.portable is None:
+        return result
+    part = msgspec.structs.replace(target.standard.portable, rows=0, tensors=0)
+    return check_run(
+        observe(str(request.paths[0]), split, result, None),
+        msgspec.structs.replace(target.standard, portable=part),
+        target.path,
+        config=request.criteria.config,
+        globs=(),
+        portable=True,
+        command=target.record_command,
+    )
 
 
 class _Watcher:
     def __init__(self, request: Request) -> None:
         self._roots = request.paths
-        self._survey, self._stretches, self._keeper = Survey(request.paths), Stretches(_load), _Keeper()
-        self._judging = Judging(lambda dumps: compare_window(request, dumps), dropped_verdicts(request.paths))
+        self._survey, self._stretches, self._keeper = Survey(request.paths), Stretches(self._load), _Keeper()
+        self._judging = Judging(lambda dumps: _judge(request, dumps), dropped_verdicts(request.paths))
         self._idle: list[Part] = []
+        self._tables: dict[str, Table] = {}
         # The latest folder of each trainer's process that may still be running.
         self._trainers: dict[object, Part] = {}
         self._trained_in: set[Path] = set()
@@ -94,6 +116,12 @@ class _Watcher:
             # A window that waits for the engine's files is read again at each try.
             time.sleep(max(POLL_SECONDS, 5 * (time.monotonic() - began) * waiting))
 
+    def _load(self, part: Part) -> Folder:
+        """The comparator keeps what it works out for each layout, so windows share theirs."""
+        if len(self._tables) > _MOST_LAYOUTS:
+            self._tables.clear()
+        return open_folder(part.path, self._tables)
+
     def _look(self) -> list[Part]:
         parts = self._survey.parts()
         for part in parts:
@@ -108,7 +136,7 @@ class _Watcher:
         return windowed
 
     def _refuse_if_captured(self, part: Part) -> None:
-        if any(event.record.kind == "call" for event in _load(part).events):
+        if any(event.record.kind == "call" for event in self._load(part).events):
             raise InputError(
                 f"{part.root}: it was captured without --every, so it has no windows. "
                 "Use `paritycheck compare`, or capture again with --every N."
@@ -136,7 +164,7 @@ class _Watcher:
         markers = [marker for marker in survey.markers if marker.name != PAIRED_MARKER]
         gaps = {root: marked_gaps(each for each in markers if root in each.parents) for root in self._roots}
         for group in groups:
-            window = gather(group, self._stretches, _load, self._idle, gaps)
+            window = gather(group, self._stretches, self._load, self._idle, gaps)
             if group is groups[-1] and not over and self._may_be_arriving(window):
                 return True
             result = self._judging(window)

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from paritycheck import InputError, compare, watch
+from paritycheck import InputError, compare, record, watch
 from paritycheck.api import watch as watching
 from paritycheck.dump.windows import Survey
 from paritycheck.standards.metrics import load_stream
@@ -56,8 +56,8 @@ def test_each_window_is_judged_while_the_run_goes_on_and_as_compare_judges_it(ou
 
 @pytest.mark.parametrize("apart", [False, True])
 def test_keep_bounds_the_disk_and_the_work_of_each_window(out, monkeypatch, apart):
-    load, loads, sizes = watching._load, [0], []
-    monkeypatch.setattr(watching, "_load", lambda part: (loads.append(loads.pop() + 1), load(part))[1])
+    load, loads, sizes = watching.open_folder, [0], []
+    monkeypatch.setattr(watching, "open_folder", lambda *given: (loads.append(loads.pop() + 1), load(*given))[1])
     # The budget would end a capture whose dropped bytes were not given back.
     for result, _ in _live(monkeypatch, Loop(90, apart=apart), out, every=3, keep=2, budget=4_000_000):
         assert result.windows[0].outcome in ("parity", "empty")
@@ -90,6 +90,14 @@ def test_a_window_waits_for_an_engines_folders_that_are_copied_late(out):
     shutil.copytree(out / "engine", out / "trainer/other-host")
     assert [result.verdict for result in watch(out / "trainer", follow=False)] == ["parity"]
     epochs.close()
+
+
+def test_each_window_is_held_against_a_standard(out):
+    Loop(3).run(out / "recorded")
+    record(out / "recorded", standard=out / "standard.json")
+    for tap, verdict in ((True, "parity"), (False, "mismatch")):
+        Loop(3).run(out / verdict, every=2, tap=tap)
+        assert [result.verdict for result in watch(out / verdict, standard=out / "standard.json")] == [verdict] * 3
 
 
 def test_a_dump_without_windows_is_refused(out):
