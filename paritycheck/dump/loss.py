@@ -28,6 +28,11 @@ def sampled_positions(size: int) -> np.ndarray:
     return np.arange(min(size, SAMPLED), dtype=np.int64) * 2654435761 % max(size, 1)
 
 
+def weight_stride(size: int) -> int:
+    """Between a weight's watched elements. It is odd, so as not to stay in one column of the usual matrices."""
+    return -(-size // SAMPLED) | 1
+
+
 class Residual(Struct, frozen=True, kw_only=True):
     """A tensor that a log-prob squares: the next latent less the step's mean, or a multiple of that."""
 
@@ -113,7 +118,7 @@ class Trained(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def sampled(self) -> int:
-        return max(1, min(self.size, SAMPLED))
+        return max(1, -(-self.size // weight_stride(self.size)))
 
 
 class Update(Struct, frozen=True, kw_only=True, tag="update"):

@@ -217,3 +217,14 @@ def test_a_loss_file_that_is_damaged_or_lost_is_never_a_pass(dump):
         paritycheck.compare(folder)
     path.unlink()
     assert paritycheck.compare(folder).verdict == "inconclusive"
+
+
+def test_only_the_windows_of_a_long_run_are_followed(tmp_path):
+    options = lab.Options(fault="shuffled", epochs=5)
+    model = lab.build(options)
+    paritycheck.attach(model, tmp_path / "dump", every=3)
+    lab.train(model, options)
+    paritycheck.detach()
+    result = paritycheck.compare(tmp_path / "dump")
+    assert causes(result) == ["old-log-prob"] and result.loss.ratio.samples == 48, said(result)
+    assert [update.update for update in result.loss.updates] == [1, 2, 4]

@@ -26,6 +26,7 @@ _LOG_PROB_FLOOR, _SINE_FLOOR = 3e-5, 1e-4
 _DROWNED = 0.2
 # With no noise in sight, it is taken to be this share of the latent, which few steps go below.
 _FAINTEST_NOISE = 0.02
+_CANDIDATES = 3
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -178,7 +179,7 @@ class Reader:
         # A tapped step that differs has a finding of its own.
         if any(pair.unequal for pair in tapped) or not self._is_replayed_whole:
             return sample
-        drawn = self._transitions(min((id(pair.members) for pair in sample.pairs), key=self._class_size))
+        drawn = _likeliest(sample, *self._transitions(min((id(p.members) for p in sample.pairs), key=self._class_size)))
         found = [judged for one in drawn if (judged := self._against(sample, one)) is not None]
         if found:
             # Samples with shared noise have equal inputs at the first step, and only the noise drawn tells them apart.
@@ -193,9 +194,12 @@ class Reader:
     def _class_size(self, members: int) -> int:
         return len(self._of_class[members].members)
 
-    def _transitions_of(self, members: int) -> list[Transition]:
+    def _transitions_of(self, members: int) -> tuple[list[Transition], np.ndarray]:
+        """The steps that followed a class of rows, and the direction of each one's noise."""
         steps = dict.fromkeys(step for row in self._of_class[members].members for step in self._steps.get(row, ()))
-        return [found for step in steps if (found := transitions.transition(step)) is not None]
+        drawn = [found for step in steps if (found := transitions.transition(step)) is not None]
+        drawn = [one for one in drawn if one.shape == drawn[0].shape]
+        return drawn, np.nan_to_num([one.noise / np.linalg.norm(one.noise) for one in drawn])
 
     def _against(self, sample: Sample, drawn: Transition) -> Sample | None:
         own = {id(pair.members): pair for pair in sample.pairs}
@@ -232,6 +236,17 @@ class Reader:
         error = self._latent_unit * (latent + noise)
         error += 2 * roundoff(output.dtype if output else "") * (latent if values is None else rms(values))
         return transitions.log_prob_error(error, noise, size, None) if error < _DROWNED * noise else None
+
+
+def _likeliest(sample: Sample, drawn: list[Transition], directions: np.ndarray) -> list[Transition]:
+    """Of many steps from one latent, the few whose noise is nearest to the sample's residual."""
+    rows = [
+        row.values for row in sample.residuals if len(drawn) > _CANDIDATES and row.residual.row_size == drawn[0].size
+    ]
+    if not rows:
+        return drawn[:_CANDIDATES]
+    nearness = np.abs(directions @ np.stack(rows, axis=1)).max(axis=1)
+    return [drawn[index] for index in np.argsort(-nearness)[:_CANDIDATES]]
 
 
 def _finite(number: float) -> float | None:

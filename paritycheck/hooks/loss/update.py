@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump.fingerprints import digest, digest_array
-from paritycheck.dump.loss import SAMPLED, Trained
+from paritycheck.dump.loss import Trained, weight_stride
 from paritycheck.hooks.loss.parts import Names, Part, parts_of
 from paritycheck.hooks.tensors.device import Queues, hashes_on_device
 from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host
@@ -48,9 +48,7 @@ def _weights(optimizer: Any, names: Names, rank: int) -> Iterator[_Weight]:
 
 
 def _sample(elements: Tensor) -> Tensor:
-    # An odd stride does not stay in one column of a matrix whose width is a power of two.
-    stride = len(elements) // SAMPLED
-    return elements[: SAMPLED * (stride - 1 | 1) : stride - 1 | 1] if stride else elements
+    return elements[:: weight_stride(len(elements))]
 
 
 def _gathered(tensors: Sequence[Tensor]) -> Tensor:

@@ -38,6 +38,8 @@ class LossWatch:
         self._capture = capture
         # Each is kept alive by its call's graph. With none, a backward pass is not looked at.
         self._marks: weakref.WeakSet[Mark] = weakref.WeakSet()
+        # A call was recorded since the last backward pass.
+        self._marked = False
         self._checkpointed: dict[int, list[Mark]] = {}
         self._files = itertools.count()
         self._updates = 0
@@ -72,7 +74,7 @@ class LossWatch:
         """Leave the number of a call's record on its outputs' graph."""
         mark = Mark(self._capture.writer.path, seq, rows)
         self._marks.add(mark)
-        self._fresh = True
+        self._marked = self._fresh = True
         if not torch.is_grad_enabled():
             # A reentrant checkpoint has made its node, and no other is made until its function returns.
             self._checkpointed.setdefault(torch._C._autograd._get_sequence_nr() - 1, []).append(mark)
@@ -82,9 +84,11 @@ class LossWatch:
                 if index == 0 and output.dtype == torch.float16:
                     output.register_hook(functools.partial(guarded(measure_underflow), mark))
 
-    def _is_recording(self) -> bool:
+    def _is_recording(self, marked: bool = False) -> bool:
+        """A loss belongs to a window if one of its calls did, even where a later call was left out."""
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return current() is self._capture and not capturing and self._capture.has_room()
+        wanted = current() is self._capture and (marked or self._capture.recording)
+        return wanted and not capturing and self._capture.has_budget()
 
     def _write(self, writer: Writer, entry: Backward | Update) -> None:
         with self._capture.lock:
@@ -96,8 +100,8 @@ class LossWatch:
         # A reentrant checkpoint runs a backward pass within the loss's.
         if torch._C._current_graph_task_id() != -1:
             return None
-        self._fresh = True
-        if not self._marks or not self._is_recording():
+        marked, self._marked, self._fresh = self._marked, False, True
+        if not self._marks or not self._is_recording(marked):
             return None
         given = tensors if isinstance(tensors, list | tuple) else [tensors]
         roots = [each.grad_fn for each in given if isinstance(each, Tensor) and each.grad_fn is not None]
@@ -125,9 +129,9 @@ class LossWatch:
         """Where one optimizer's step calls another's, the inner one is recorded."""
         self._open = None
         capture = self._capture
-        # GradScaler calls a fused optimizer even when it must skip the step.
+        # GradScaler calls a fused optimizer even when it must skip the step. Asking makes the host wait for a GPU.
         skipped = getattr(optimizer, "found_inf", None)
-        if not capture.instances or (isinstance(skipped, Tensor) and skipped.item()):
+        if not capture.instances or (isinstance(skipped, Tensor) and capture.recording and skipped.item()):
             return
         if not (self._fresh or has_closure) and not any(group.get("lr", 1) for group in optimizer.param_groups):
             # torch takes such a step only to make the optimizer's state.
