@@ -1,33 +1,28 @@
 """What following the loss adds to a training step, on top of capture: `python -m benchmarks.loss`."""
 
-import functools
-import multiprocessing
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
-from benchmarks.capture import IMAGE_TOKENS, TEXT_TOKENS, WARM_UP, _dit
+from benchmarks.capture import IMAGE_TOKENS, TEXT_TOKENS, _dit, in_new_process
 
-ROUNDS = 20
+ROUNDS, STEPS = 8, 3
 
 
-@functools.cache
-def _trainer(folder: Path, lora: bool, loss: bool) -> Callable[[], None]:
+def _trainer(lora: bool) -> tuple[Any, Callable[[], None]]:
     """An update after each backward pass of one sample. Accumulation and larger batches only thin the cost."""
     import torch
     from peft import LoraConfig, get_peft_model
-
-    from paritycheck import attach
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
     adapter = LoraConfig(r=32, init_lora_weights="gaussian", target_modules=["to_q", "to_k", "to_v", "to_out.0"])
     dit = get_peft_model(_dit(), adapter) if lora else _dit()
     optimizer = torch.optim.AdamW([weight for weight in dit.parameters() if weight.requires_grad], lr=1e-5)
-    attach(dit, folder, side="train", loss=loss)
     side = 2 * round(IMAGE_TOKENS[0] ** 0.5)
 
     def step() -> None:
@@ -41,44 +36,43 @@ def _trainer(folder: Path, lora: bool, loss: bool) -> Callable[[], None]:
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
+    return dit, step
 
 
-def _cpu_seconds(folder: Path, lora: bool, loss: bool) -> float:
-    step = _trainer(folder, lora, loss)
-    start = time.process_time()
-    step()
-    return time.process_time() - start
-
-
-def overhead(lora: bool) -> tuple[float, float]:
-    """A captured step's CPU seconds, and the multiple of it with the loss followed. Two processes take turns."""
+def _cpu_seconds(dit: Any, step: Callable[[], None], loss: bool) -> list[float]:
+    """Some steps under a capture of their own."""
+    from paritycheck import attach, detach
     from paritycheck.dump.loss import read_loss
     from paritycheck.dump.reader import open_dump
 
-    context = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory(prefix="paritycheck-") as scratch,
-        ProcessPoolExecutor(1, context) as without,
-        ProcessPoolExecutor(1, context) as followed,
-    ):
-        rounds = [
-            (
-                without.submit(_cpu_seconds, Path(scratch, "without"), lora, False).result(),
-                followed.submit(_cpu_seconds, Path(scratch, "followed"), lora, True).result(),
-            )
-            for _ in range(WARM_UP + ROUNDS)
-        ][WARM_UP:]
-        files = read_loss(open_dump(Path(scratch, "followed")).folders[0])
-        if not len(files.updates) == sum(len(backward.ratios) for backward in files.backwards) == WARM_UP + ROUNDS:
+    with tempfile.TemporaryDirectory(prefix="paritycheck-") as scratch:
+        folder, clock = attach(dit, Path(scratch, "dump"), side="train", loss=loss), []
+        # The first step reads the frozen weights, and is not timed.
+        for _ in range(1 + STEPS):
+            step()
+            clock.append(time.process_time())
+        detach()
+        files = read_loss(open_dump(folder).folders[0])
+        if not len(files.updates) == sum(len(each.ratios) for each in files.backwards) == loss * (1 + STEPS):
             raise RuntimeError("the capture that was timed lacks some ratios or updates")
-    return statistics.median(plain for plain, _ in rounds), statistics.median(ours / plain for plain, ours in rounds)
+    return [end - start for start, end in pairwise(clock)]
+
+
+def overhead(lora: bool) -> tuple[float, float]:
+    """A captured step's CPU seconds, and the multiple of it with the loss followed. The two take turns."""
+    dit, step = _trainer(lora)
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    for turn in range(ROUNDS):
+        for loss in (False, True)[:: 1 if turn % 2 else -1]:
+            seconds[loss] += _cpu_seconds(dit, step, loss)
+    ratios = [followed / plain for plain, followed in zip(seconds[False], seconds[True], strict=True)]
+    return statistics.median(seconds[False]), statistics.median(ratios)
 
 
 def loss_table() -> Iterator[Sequence[str]]:
     yield "A training step under capture", "With `--no-loss`", "By default", "Target"
     for title, lora in (("LoRA of rank 32", True), ("All weights trained", False)):
-        seconds, ratio = overhead(lora)
+        seconds, ratio = in_new_process(overhead, lora)
         yield title, f"{seconds:.2f} s", f"{ratio:.3f}x", "1.05x"
 
 

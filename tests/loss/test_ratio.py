@@ -177,3 +177,19 @@ def healthy_draw(seed):
 def test_a_random_healthy_loop_raises_no_alarm(judge, seed):
     result = judge(**healthy_draw(seed))
     assert not result.findings and not result.failures, (healthy_draw(seed), said(result))
+
+
+@pytest.mark.parametrize("taps", TAPS[:2])
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"fault": "shuffled"}], ids=name)
+def test_behind_outputs_that_differ_by_rounding(judge, options, taps):
+    def wobble(module, arguments, output):
+        # The first passes are the sampler's.
+        passes.append(None)
+        size = 0 if len(passes) <= lab.STEPS else 2**-8
+        return output * (1 + size * torch.randn(output.shape, generator=torch.Generator().manual_seed(len(passes))))
+
+    passes = []
+    result = judge(taps=taps, prepare=lambda model: model.out.register_forward_hook(wobble), **options)
+    assert result.verdict == "mismatch" and result.loss.ratio.judged == 16
+    past_the_dit = [finding.cause for finding in result.findings if finding.site.startswith(("loss.", "step."))]
+    assert past_the_dit == ["old-log-prob"] * ("fault" in options), said(result)

@@ -12,7 +12,7 @@ from paritycheck.comparator.loss.direction import judge_direction, suspect_step
 from paritycheck.comparator.loss.old_log_probs import Explanation, Pool, explain
 from paritycheck.comparator.loss.outcome import Outcome, counted
 from paritycheck.comparator.loss.samples import Reader, Sample, is_trained_on
-from paritycheck.comparator.loss.transitions import log_prob_of
+from paritycheck.comparator.loss.transitions import log_prob_of, outputs_are_equal
 from paritycheck.comparator.pairing.samples import step_indices
 from paritycheck.dump.loss import Backward, LossFiles
 from paritycheck.dump.reader import Folder
@@ -41,7 +41,7 @@ def judge_ratios(
         outcome.remarks.append(f"The trainer's ratio was not found in {count} of {len(backwards)} losses: {why}.")
     if not samples:
         return None, None
-    if not reader.outputs_are_equal:
+    if not all(pair.left.record.grad or outputs_are_equal(pair) for pair in case.judgement.matching.pairs):
         samples = _loosened(samples)
     faults = len(outcome.findings)
     direction = judge_direction(samples, outcome)
@@ -81,7 +81,7 @@ def _samples(reader: Reader, folder: Folder, backward: Backward, missed: Counter
 
 
 def _loosened(samples: list[Sample]) -> list[Sample]:
-    """Where outputs differ, old log-probs may come from a recompute whose outputs differ in their own way."""
+    """The old log-probs may come from a recompute, whose outputs differ from the rollout's in their own way."""
     widest: dict[int, float] = defaultdict(float)
     for sample in samples:
         widest[sample.step_index] = max(widest[sample.step_index], sample.allowed or 0.0)

@@ -114,11 +114,14 @@ def mean_error(drawn: Transition, pairs: Sequence[Pair], latent_unit: float) -> 
     if not drawn.outputs:
         known = drawn.guided is not None and all(map(outputs_are_equal, pairs))
         return error + 2 * unit * rms(drawn.guided) if known and drawn.guided is not None else None
+    change = np.zeros_like(drawn.noise)
     for pair, output, weight in zip(pairs, drawn.outputs, drawn.weights, strict=True):
         ours = output if outputs_are_equal(pair) else sampled(pair.left.site(OUTPUT), drawn.size)
         if ours is None:
             return None
-        error += abs(weight) * (unit / 2 * rms(output) + 2 * rms(ours - output))
+        error += abs(weight) * unit / 2 * rms(output)
+        change += weight * (ours - output)
+    error += 2 * rms(change)
     return error if math.isfinite(error) else None
 
 

@@ -70,7 +70,7 @@ class Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class Framework(Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: Literal[1] = 1
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][\w.-]*\Z", max_length=100)]
+    name: Annotated[str, Meta(min_length=1, max_length=100)]
     # Globs. The framework is running if one of these modules is imported.
     modules: tuple[str, ...] = ()
     # The framework that is not running when this one is, though their modules have the same names.
