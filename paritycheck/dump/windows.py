@@ -20,23 +20,28 @@ from paritycheck.errors import InputError
 _OPENING: dict[Unit, int] = {"rollouts": 2, "updates": 5, "versions": 3}
 
 
-def opening(unit: Unit, every: int) -> int:
+def _third_window(unit: Unit, every: int) -> int:
     return min(_OPENING[unit], max(2, every))
+
+
+def is_whole(first: int, unit: Unit) -> bool:
+    """Whether the window that begins at this round keeps every row."""
+    return unit == "rollouts" or first < _OPENING[unit]
 
 
 def window_at(count: int, unit: Unit, every: int) -> int | None:
     """The first round of the window that this round belongs to, or None between windows."""
     if unit == "rollouts":
         return count if count < 2 or count % every == 0 else None
-    whole = opening(unit, every)
-    return min(count, 1) if count < whole else max(whole, count // every * every)
+    third = _third_window(unit, every)
+    return min(count, 1) if count < third else max(third, count // every * every)
 
 
 def next_window(first: int, unit: Unit, every: int) -> int:
     """The first round of the window after the one that begins at `first`."""
     if first == 0:
         return 1
-    return opening(unit, every) if first == 1 and unit != "rollouts" else (first // every + 1) * every
+    return _third_window(unit, every) if first == 1 and unit != "rollouts" else (first // every + 1) * every
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,10 +111,13 @@ def _is_alive(process: Process) -> bool:
 def by_window(parts: Iterable[Part]) -> list[list[Part]]:
     """The ranks of each window, oldest window first. A job that is resumed keeps its name, and counts from 0 again."""
     groups: list[list[Part]] = []
-    latest: dict[tuple[str, bool, int], list[Part]] = {}
+    latest: dict[object, list[Part]] = {}
     for part in sorted(parts, key=lambda part: part.window.opened):
-        key = part.process.job, part.window.trains, part.window.first
-        if key not in latest or any(other.process.rank == part.process.rank for other in latest[key]):
+        process, window = part.process, part.window
+        # A trainer's hosts may know their meeting point by different names. Engines come in many jobs of one size.
+        job = process.world_size if window.trains and process.world_size > 1 else process.job
+        key = job, window.trains, window.first
+        if key not in latest or any(other.process.rank == process.rank for other in latest[key]):
             groups.append([])
             latest[key] = groups[-1]
         latest[key].append(part)

@@ -66,10 +66,20 @@ def attach(
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"attach needs a torch.nn.Module, not a {type(model).__name__}. Give it the DiT itself.")
-    lists = [(given,) if isinstance(given, str) else tuple(given) for given in (taps, sites, ops)]
-    budget = default_budget(values) if budget is None else budget
-    asked = Settings("", side, values, taps=lists[0], sites=lists[1], rows=rows, budget=budget, ops=lists[2], loss=loss)
-    asked = replace(asked, every=every, keep=keep)
+    taps, sites, ops = ((given,) if isinstance(given, str) else tuple(given) for given in (taps, sites, ops))
+    asked = Settings(
+        "",
+        side,
+        values,
+        taps=taps,
+        sites=sites,
+        rows=rows,
+        budget=default_budget(values) if budget is None else budget,
+        ops=ops,
+        loss=loss,
+        every=every,
+        keep=keep,
+    )
     capture = active()
     if capture is None:
         asked = replace(asked, frameworks=users_entries())

@@ -54,7 +54,7 @@ def test_each_window_is_judged_while_the_run_goes_on_and_as_compare_judges_it(ou
     assert all(type(value) in (int, float) for each, _ in seen for value in each.numbers.values())
 
 
-@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("apart", [pytest.param(False, marks=pytest.mark.extended), True])
 def test_keep_bounds_the_disk_and_the_work_of_each_window(out, monkeypatch, apart):
     load, loads, sizes = watching.open_folder, [0], []
     monkeypatch.setattr(watching, "open_folder", lambda *given: (loads.append(loads.pop() + 1), load(*given))[1])
@@ -70,7 +70,7 @@ def test_keep_bounds_the_disk_and_the_work_of_each_window(out, monkeypatch, apar
     assert [each.windows[0].number for each in watch(out)] == [29, 30]
 
 
-@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("apart", [False, pytest.param(True, marks=pytest.mark.extended)])
 def test_a_window_that_failed_or_is_unread_is_never_dropped(out, apart):
     Loop(8, apart=apart, batches=4, fault="timestep", since=4).run(out, every=2, keep=1)
     Loop(14, apart=apart, batches=4).run(out, every=2, keep=1)

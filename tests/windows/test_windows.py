@@ -1,12 +1,17 @@
 """`--every`: which work is kept, and what `compare` makes of it."""
 
 import random
+import socket
+import time
+from pathlib import Path
 
 import pytest
 
 from paritycheck import compare
 from paritycheck.dump.reader import open_dump
-from paritycheck.dump.windows import next_window, window_at
+from paritycheck.dump.schema import Process, Window
+from paritycheck.dump.windows import Part, by_window, next_window, window_at
+from paritycheck.hooks.capture import current
 from paritycheck.report import html, terminal
 from tests.windows.long_run import Loop
 
@@ -24,6 +29,16 @@ def test_each_window_begins_where_the_one_before_says(unit):
     for every in (1, 2, 3, 4, 5, 10):
         firsts = sorted({window_at(count, unit, every) for count in range(60)} - {None})
         assert firsts[:2] == [0, 1] and [next_window(first, unit, every) for first in firsts[:-1]] == firsts[1:]
+
+
+def test_a_window_has_the_ranks_of_all_hosts_and_none_of_a_resumed_job():
+    def part(opened, rank):
+        window = Window(every=2, unit="updates", first=0, opened=opened, trains=True)
+        facts = {"job": f"name-{rank}:29500", "rank": rank, "world_size": 2, "window": window}
+        return Part(Path(), Path(), Process(digest="", host=str(rank), pid=opened, **facts))
+
+    parts = [part(1, 0), part(2, 1), part(3, 1), part(4, 0)]
+    assert by_window(parts[::-1]) == [parts[:2], parts[2:]]
 
 
 SHAPES = [
@@ -73,10 +88,11 @@ def test_an_engine_and_a_trainer_keep_the_same_work_whatever_befalls_them(out, s
 
 
 @pytest.mark.parametrize("updates", [1, 2, 4])
-def test_the_first_sync_is_seen_whole(out, updates):
-    Loop(2, apart=True, updates=updates, batches=4, fault="sync").run(out, every=1000)
+@pytest.mark.parametrize("every", [2, 1000])
+def test_the_first_sync_is_seen_whole(out, updates, every):
+    Loop(2, apart=True, updates=updates, batches=4, fault="sync").run(out, every=every)
     result = compare(out)
-    assert [(window.outcome, window.rows) for window in result.windows[:2]] == [
+    assert [(window.outcome, window.rows) for window in result.windows if window.outcome != "empty"] == [
         ("parity", 24 // updates),
         ("mismatch", 24 // updates),
     ]
@@ -105,11 +121,6 @@ def test_latents_that_a_running_engine_never_made_do_not_pass(out):
 
 
 def test_hosts_need_no_common_clock(out, monkeypatch):
-    import socket
-    import time
-
-    from paritycheck.hooks.capture import current
-
     def on_engine():
         return current._capture is not None and current._capture.settings.side == "rollout"
 
@@ -122,7 +133,7 @@ def test_hosts_need_no_common_clock(out, monkeypatch):
     assert [window.first for window in compare(out / "broken").windows if not window.passed] == [8]
 
 
-@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("apart", [False, pytest.param(True, marks=pytest.mark.extended)])
 def test_windows_take_a_small_part_of_the_bytes_and_older_releases_refuse_them(out, apart):
     Loop(40, apart=apart).run(out / "whole")
     Loop(40, apart=apart).run(out / "windows", every=10)

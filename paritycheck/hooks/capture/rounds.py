@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from paritycheck.dump.schema import Unit
-from paritycheck.dump.windows import opening, window_at
+from paritycheck.dump.windows import is_whole, window_at
 
 # Latents of earlier rounds that are remembered, to tell a replay of an old rollout from a fault.
 _REMEMBERED = 1 << 17
@@ -47,7 +47,7 @@ class Rounds:
     @property
     def fraction(self) -> float:
         """The share of rows to keep."""
-        return 1.0 if self.unit == "rollouts" or self.count < opening(self.unit, self._every) else 1 / self._every
+        return 1.0 if is_whole(self.window or 0, self.unit) else 1 / self._every
 
     def call(self, keys: list[int], grad: bool) -> None:
         """A call is about to run, recorded or not."""
