@@ -62,22 +62,21 @@ class Arithmetic(TorchFunctionMode):
             result = self._product(func, *args, **kwargs)
         else:
             result = func(*args, **kwargs)
-        in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
         if name == "__setitem__" and active:
             as_activation(args[0])
+        return self._finish(result, name, taken, active)
 
-        def finish(value: Any) -> Any:
-            if type(value) in (tuple, list):
-                return type(value)(map(finish, value))
-            if not isinstance(value, Tensor):
-                return value
-            made = in_place or not (value._is_view() or name == "detach" or any(value is one for one in taken))
-            value = self._widened(value)
-            if active and made and name != "__get__":
-                self._round(value)
-            return as_activation(value) if active else value
-
-        return finish(result)
+    def _finish(self, value: Any, name: str, taken: list[Tensor], active: bool) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(self._finish(item, name, taken, active) for item in value)
+        if not isinstance(value, Tensor):
+            return value
+        in_place = (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
+        shared = value._is_view() or name in ("detach", "__get__") or any(value is one for one in taken)
+        value = self._widened(value)
+        if active and (in_place or not shared):
+            self._round(value)
+        return as_activation(value) if active else value
 
     def _prepare(self, value: Any, taken: list[Tensor], dtypes: bool) -> Any:
         if isinstance(value, Tensor):
