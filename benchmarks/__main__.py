@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import capture
+from benchmarks import capture, loss
 
 PYTHON = sys.executable
 ROOT = Path(__file__).parents[1]
@@ -160,6 +160,7 @@ PARTS: dict[str, Callable[[], Table]] = {
     "scale": scale_table,
     "capture": capture_table,
     "short": short_table,
+    "loss": loss.loss_table,
     "start": start_table,
 }
 

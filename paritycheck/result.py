@@ -30,8 +30,12 @@ Cause = Literal[
     "log-prob",
     "skipped",
     "token-order",
+    "weight-layout",
+    "stale-cache",
     "skipped",
     "token-order",
+    "weight-layout",
+    "stale-cache",
     "unknown",
 ]
 # What an entry of the ledger does to the verdict. A judged tensor decides by its bits.
@@ -134,6 +138,26 @@ class Site:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Place:
+    side: str
+    what: Literal["call", "step", "forward"]
+    # FILE:LINE
+    location: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What one side of a comparison ran."""
+
+    side: str
+    command: str
+    model: str
+    # When its first process started, in UTC.
+    date: str
+    libraries: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     cause: Cause
     site: str
@@ -151,6 +175,8 @@ class Finding:
     settings: dict[str, str] = field(default_factory=dict)
     # The command that captures the values which would settle it.
     capture: str | None = None
+    # For each side that recorded it: the file and line of the call or the `forward` that the finding is about.
+    places: tuple[Place, ...] = ()
     # Waivers cover all of its sites.
     waived: bool = False
     # It says only that a module differs on equal inputs and weights, which `--accept rounding` looks into.
@@ -325,6 +351,7 @@ class Result:
     # ("train", "rollout"), or ("left", "right") for two runs and for plain files.
     sides: tuple[str, str] = ("left", "right")
     paths: tuple[str, ...] = ()
+    origins: tuple[Origin, ...] = ()
     rows: Rows = Rows()
     tensors: Tensors = Tensors()
     first_divergence: str | None = None

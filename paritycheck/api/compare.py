@@ -63,15 +63,9 @@ def compare_opened(request: Request, dumps: Sequence[Dump], progress: Progress) 
     whole = partial(_compare_whole, request, split, progress)
     if not (dumps and is_one_run(split)):
         return whole()
-    return judge_in_windows(dumps, partial(compare_window, replace(request, target=None)), whole)
-
-
-def compare_window(request: Request, dumps: Sequence[Dump]) -> Result:
-    """A window is a part of a run, so only a standard's portable part can apply to it."""
-    split = split_sides(dumps)
-    if request.target is None:
-        return judge(split, None, request.criteria, no_progress)
-    return _against_standard(request, replace(request.target, portable=True), split, no_progress)
+    return judge_in_windows(
+        dumps, lambda window: judge(split_sides(window), None, request.criteria, no_progress), whole
+    )
 
 
 def _compare_whole(request: Request, split: Sequence[Sides], progress: Progress) -> Result:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from paritycheck.api.request import Criteria
+from paritycheck.comparator.evidence.places import locate
 from paritycheck.comparator.pairing.sides import Sides
 from paritycheck.comparator.pipeline import compare_dumps
 from paritycheck.dump.schema import METRICS_FILE
@@ -34,7 +35,8 @@ def judge(split: Sequence[Sides], metrics: Metrics | None, criteria: Criteria, p
     comparison = compare_dumps(split, criteria.clip_range, progress)
     result = apply_waivers(with_metrics(comparison.result, metrics, criteria), criteria.config.waivers)
     kinds = criteria.config.accept
-    return accept(result, comparison.evidence, kinds, criteria.model, progress) if kinds else result
+    result = accept(result, comparison.evidence, kinds, criteria.model, progress) if kinds else result
+    return locate(result, comparison.evidence)
 
 
 def with_metrics(result: Result, metrics: Metrics | None, criteria: Criteria) -> Result:

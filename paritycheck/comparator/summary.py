@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.places import origins
 from paritycheck.comparator.evidence.warnings import warnings, where_it_stopped
 from paritycheck.comparator.judging.stage import Judgement
 from paritycheck.comparator.judging.tally import totals
@@ -27,6 +28,7 @@ def summarise(case: Case, findings: tuple[Finding, ...]) -> Result:
     result = Result(
         sides=pairing.sides,
         paths=tuple(str(dump.path) for dump in dumps),
+        origins=origins(pairing),
         rows=_rows(judgement),
         ledger=ledger.entries,
         failures=ledger.reasons("fault"),

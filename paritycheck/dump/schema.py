@@ -132,6 +132,8 @@ class Module(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Its plain attributes, such as eps, p or the attention processor, and `training` where it has dropout.
     settings: dict[str, Scalar] = {}
     lora: Lora | None = None
+    # FILE:LINE of its forward, unless that is one of torch's own.
+    source: str | None = None
 
 
 class Layout(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -164,6 +166,8 @@ class Weight(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Digests of the casts to half precision, widened again: equal to casts["float32"] if nothing is lost.
     round_trips: dict[str, Hex] = {}
     zero: bool = False
+    # For an adapter's factor, a sum over its elements in bf16 that their order does not change. Slices' sums add up.
+    unordered: int | None = None
     buffer: bool = False
 
 
@@ -191,6 +195,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     adapters: tuple[str, ...] | None = None
     autocast: str | None = None
     optimizer_steps: Count = 0
+    # FILE:LINE of the program's call.
+    place: str | None = None
     used_rng: bool = False
     # Torch's default generators were drawn from between the call before and this one. None where nobody looked.
     drew_before: bool | None = None

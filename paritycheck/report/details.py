@@ -72,7 +72,7 @@ SITE_HEADER = ("site", "exact", "elements", "max", "mean", "ULPs", "")
 def site_row(site: Site) -> tuple[str, ...]:
     sizes: tuple[str, ...] = ("-",) * 4
     if (size := site.difference) is not None:
-        ulps = "inf" if size.max_ulps == INFINITE_ULPS else str(size.max_ulps)
+        ulps = "inf" if size.max_ulps == INFINITE_ULPS else "far" if size.max_ulps > USEFUL_ULPS else str(size.max_ulps)
         sizes = (f"{size.count}/{size.elements}", _figure(size.max_abs), _figure(size.mean_abs), ulps)
     remarks = [
         "/".join(map(short, site.dtypes)) if site.dtype_mismatches else "",
@@ -94,6 +94,10 @@ def _differences(result: Result, limit: int) -> Section:
     shown = [unequal[index] for index in sorted(ranked[:limit])]
     if len(shown) < len(unequal):
         lines[0] += f" Here are {len(shown)}; --html and --json have all."
+    lines.append(
+        "A site is a place where a tensor was recorded. ULPs count steps between neighbouring values of its dtype: a "
+        "few are rounding, and near zero even a tiny difference is far."
+    )
     if any(site.difference is None and not site.shape_mismatches for site in shown):
         lines.append("A dash marks values that were not kept; dump with --values all to size them.")
     return Section("Differences", lines, [SITE_HEADER, *map(site_row, shown)])
@@ -107,12 +111,15 @@ def _log_probs(result: Result, limit: int) -> Section:
         figures = (step.log_prob_mean_abs_diff, step.latent_rounding, step.model_error, step.formula_rounding)
         return (str(step.step), str(step.samples), *map(_figure, (*figures, step.approx_kl)), f"{step.clipfrac:.0%}")
 
-    lines = [f"The floor is what latent rounding alone gives. The clip range is {gap.clip_range:g}."]
+    lines = [
+        "The gap is the mean distance between the two sides' log-probs. It comes from rounding the next latent, from "
+        f"the model's outputs, and from the step's own arithmetic. A sample is clipped beyond {gap.clip_range:g}."
+    ]
     if gap.derived:
         lines.append("The trainer's log-probs are derived from its DiT outputs.")
     if gap.steps[limit:]:
         lines.append(f"Here are {limit} of {len(gap.steps)} steps; --json has all.")
-    header = ("step", "samples", "gap", "floor", "model", "formula", "approx_kl", "clipped")
+    header = ("step", "samples", "gap", "rounding", "model", "arithmetic", "approx_kl", "clipped")
     return Section("Log-prob gaps", lines, [header, *map(row, gap.steps[:limit])])
 
 

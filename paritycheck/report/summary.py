@@ -1,12 +1,18 @@
 """The words for the verdict and its causes, which every report leads with."""
 
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from paritycheck.report.acceptance import acceptance_line, rounding_hint
 from paritycheck.report.loss import ratio_line
 from paritycheck.report.text import count
 from paritycheck.report.windows import onset_lines
-from paritycheck.result import Finding, Result, StandardCheck
+from paritycheck.result import PASSES, Finding, Origin, Result, StandardCheck
+
+_LONGEST_COMMAND = 60
+_PLACES = {"call": "The DiT's call", "step": "The step's call", "forward": "Its forward"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ def headline(result: Result) -> str:
         return "no tensor was compared"
     text = f"{result.stopped}: " if result.stopped else ""
     text += f"{tensors.bit_exact} of {count(tensors.compared, 'tensor')} bit-exact"
+    if result.verdict in PASSES and (others := tensors.compared - tensors.bit_exact):
+        text += f" and the other {others} {'accepted' if result.verdict == 'equivalent' else 'waived'}"
     text += f", {count(tensors.dtype_mismatches, 'dtype mismatch', 'dtype mismatches')}"
     if tensors.shape_mismatches:
         text += f", {count(tensors.shape_mismatches, 'shape mismatch', 'shape mismatches')}"
@@ -40,7 +48,11 @@ def headline(result: Result) -> str:
 
 def qualifiers(result: Result) -> list[str]:
     """What the verdict must not be read without."""
-    lines = [*onset_lines(result), *filter(None, [acceptance_line(result), rounding_hint(result)])]
+    lines = [
+        *_origin_lines(result),
+        *onset_lines(result),
+        *filter(None, [acceptance_line(result), rounding_hint(result)]),
+    ]
     if result.standard is not None:
         lines.append(_standard_line(result.standard))
     if waived := sum(site.compared - site.bit_exact for site in result.sites if site.waived is not None):
@@ -48,10 +60,36 @@ def qualifiers(result: Result) -> list[str]:
     if tolerated := sum(series.rtol is not None for series in result.metrics):
         lines.append(f"A tolerance applies to {count(tolerated, 'metric')}.")
     if result.coverage.step_observed is False:
-        lines.append("The step was not observed, so the verdict covers the DiT alone.")
+        by_loss = result.loss and result.loss.ratio and result.loss.ratio.judged
+        extent = "it was checked only through the loss" if by_loss else "the verdict covers the DiT alone"
+        lines.append(f"The step was not observed, so {extent}.")
     if result.strict and result.warnings:
         lines.append("Under --strict, a warning is a mismatch.")
     return lines
+
+
+def _origin_lines(result: Result) -> list[str]:
+    """What was compared, kept short so that the first finding stays on the first screen."""
+    if len(result.origins) < 2:
+        return []
+    left, right = result.origins
+
+    def both(fact: Callable[[Origin], str]) -> str:
+        return fact(left) if fact(left) == fact(right) else f"{left.side} {fact(left)}, {right.side} {fact(right)}"
+
+    commands = both(lambda origin: textwrap.shorten(origin.command, _LONGEST_COMMAND, placeholder=" ..."))
+    lines = [f"Compared {both(lambda origin: origin.model)}, run {both(lambda origin: origin.date[:10])}: {commands}"]
+    if names := [name for name, version in left.libraries.items() if right.libraries.get(name, version) != version]:
+        versions = "; ".join(f"{name} {left.libraries[name]} and {right.libraries[name]}" for name in names)
+        lines.append(f"Versions differ ({left.side} and {right.side}): {versions}.")
+    return lines
+
+
+def _place_lines(finding: Finding) -> list[str]:
+    sides: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for place in finding.places:
+        sides[place.what, place.location].append(place.side)
+    return [f"{_PLACES[what]} ({', '.join(names)}): {location}" for (what, location), names in sides.items()]
 
 
 def _standard_line(check: StandardCheck) -> str:
@@ -77,7 +115,7 @@ def finding_item(number: int, finding: Finding) -> Topic:
     effects = [f"It explains the {count(finding.downstream, 'tensor')} downstream."] if finding.downstream else []
     if finding.reaches_output is not None:
         effects.append(f"It {'reaches' if finding.reaches_output else 'does not reach'} the DiT's output.")
-    lines = [finding.summary, f"Fix: {finding.fix}", " ".join(effects), *finding.evidence]
+    lines = [finding.summary, f"Fix: {finding.fix}", *_place_lines(finding), " ".join(effects), *finding.evidence]
     if finding.capture:
         lines.append("To settle it, capture the values:")
     return Topic(title + (", waived" if finding.waived else ""), tuple(filter(None, lines)), finding.capture)

@@ -96,7 +96,7 @@ def describe_change(old: Standard | None, new: Standard, machine_class: str | No
     before, after = old.classes.get(machine_class or ""), new.classes.get(machine_class or "")
     yield from portable_changes(old.portable, new.portable)
     if after is not None and before is None:
-        yield f"class added: {machine_class}"
+        yield f"first record for this hardware and these libraries: {machine_class}"
     elif after is not None and before is not None:
         for side, digests in after.digests.items():
             if (was := before.digests[side].total if side in before.digests else "none") != digests.total:
@@ -105,7 +105,7 @@ def describe_change(old: Standard | None, new: Standard, machine_class: str | No
         if len(before.gradients) != len(after.gradients):
             yield f"gradients pinned: {len(before.gradients)} updates -> {len(after.gradients)}"
     for name in old.classes.keys() - new.classes.keys():
-        yield f"class dropped, since it was recorded from another recipe or coverage: {name}"
+        yield f"dropped, since it was recorded from another recipe or coverage: the record for {name}"
     recorded = old.metrics if before is None else old.metrics_of(before)
     for name in sorted(recorded.keys() | new.metrics.keys()):
         yield from _series_change(name, recorded, new.metrics)

@@ -55,7 +55,7 @@ FAULTS = {
     "shift": ("schedule", "step.sigmas", "confirmed", "shift is train 2, rollout 3"),
     "sigmas_rounded": ("schedule", "step.sigmas", "confirmed", "cast through bf16"),
     "noise_level": ("schedule", "step.std", "confirmed", "train 0.8, rollout 0.7"),
-    "step_type": ("schedule", "step.std", "likely", "CPS"),
+    "step_type": ("schedule", "step.std", "confirmed", "train std is that of CPS"),
     "mean_reordered": ("schedule", "step.mean", "likely", "order of operations"),
     "mean_in_half": ("schedule", "step.mean", "confirmed", "cast through bf16"),
     "next_latent_rounded": ("latent-rounding", "step.prev_sample", "confirmed", "float8_e4m3fn"),

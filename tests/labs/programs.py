@@ -109,6 +109,11 @@ def with_model(mode, *, change, side=None, **options):
             weight.data.zero_()
         elif side in (None, mode) and weight.requires_grad and change in ("stale", "NaN"):
             weight.data += 0.5 if change == "stale" else torch.nan
+    layer = model.base_model.model.transformer_blocks[1].attn.to_v
+    if side == mode and change == "one zero B":
+        layer.lora_B["default"].weight.data.zero_()
+    if side == mode and change == "transposed":
+        layer.base_layer.weight.data = layer.base_layer.weight.data.T.contiguous()
     for module in model.modules():
         if side == mode and change == "zero B and half scale" and hasattr(module, "scaling"):
             module.scaling["default"] /= 2
@@ -136,3 +141,57 @@ def noising_afresh(mode, *, ahead=False, **options):
     for inputs, old in list(passes) if ahead else passes:
         (loop.predict(model, o, *inputs) - old - 1).square().mean().backward()
     optimizer.step()
+
+
+def under_one_autocast(mode, *, clear, **options):
+    """The whole loop runs in one autocast block, and samples with a copy of the model, as an engine would."""
+    import copy
+
+    import torch
+
+    from tests.labs import loop
+
+    sample = loop.sample
+
+    def sample_with_a_copy(model, *args):
+        with paritycheck.label("rollout"):
+            return sample(copy.deepcopy(model).requires_grad_(False), *args)
+
+    def after_each_epoch(at, *_):
+        if clear and at == "end":
+            torch.clear_autocast_cache()
+
+    loop.sample = sample_with_a_copy
+    with torch.autocast("cpu", torch.bfloat16):
+        return loop.run(mode, hook=after_each_epoch, **options)
+
+
+def evaluating_an_ema(mode, *, restore, **options):
+    """After the rollout, an evaluation runs on other weights. A copy of the model samples, as an engine would."""
+    import copy
+
+    import torch
+
+    from tests.labs import loop
+
+    sample, o = loop.sample, loop.options(**options)
+    loop.sample = paritycheck.label("rollout")(lambda model, *args: sample(copy.deepcopy(model), *args))
+
+    @torch.no_grad()
+    def evaluate(at, model, *_):
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        for factor in (1, 0.5, *[2] * restore) if at == "before_train" else ():
+            for weight in weights:
+                weight.mul_(factor)
+            sample(model, o, 999)
+
+    return loop.run(mode, hook=evaluate, **options)
+
+
+def with_other_optimizer(mode, *, rate, **options):
+    from tests.labs import loop
+
+    def set_rate(at, model, optimizer, _):
+        optimizer.param_groups[0]["lr"] = rate
+
+    return loop.run(mode, hook=set_rate, **options)

@@ -3,7 +3,7 @@
 from paritycheck.comparator.evidence.case import Case, compute_dtype
 from paritycheck.comparator.evidence.symptoms import Symptom, UnequalInput
 from paritycheck.comparator.pairing.rows import DumpRow
-from paritycheck.dump.sites import is_timestep
+from paritycheck.dump.sites import input_name, is_timestep
 from paritycheck.numerics.casts import relate
 from paritycheck.numerics.dtypes import is_float, short
 from paritycheck.result import Finding
@@ -31,7 +31,11 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     if not case.is_training:
         fix = "Give both runs the same precision for this input, and for the encoder that makes it."
     elif policy_helps:
-        fix = f'Set the input policy\'s {key} to "{policy[key]}".'
+        fix = (
+            f"Pass {input_name(site)} to the trainer's DiT in {short(theirs.dtype)}, as the rollout does, with no "
+            "cast on "
+            f'the way. In a recipe or an InputDtypePolicy, set {key} to "{policy[key]}".'
+        )
     else:
         fix = "Pass the rollout's value as it is: remove this change from the path between the rollout and the DiT."
     arguments = ", ".join(f'{name}="{value}"' for name, value in policy.items())

@@ -1,12 +1,14 @@
-"""padding: an input has another length, or a mask differs or is missing."""
+"""padding: an input or a table has another length, or a mask differs or is missing."""
 
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, load_both, rounding_level
+from paritycheck.comparator.evidence.roots import Root
 from paritycheck.comparator.evidence.symptoms import (
     LoneInputs,
     Symptom,
     UnequalInput,
+    UnequalRoot,
 )
 from paritycheck.comparator.evidence.views import View
 from paritycheck.dump.sites import (
@@ -25,6 +27,8 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
             return _other_padding(case, view, index)
         case LoneInputs(view):
             return _lone_mask(case, view)
+        case UnequalRoot(_, root):
+            return _other_length(case, root, symptom.values)
     return None
 
 
@@ -98,3 +102,25 @@ def _lone_mask(case: Case, view: View) -> Finding | None:
                     cause="padding", site=site, confidence="likely", summary=summary, fix=_FIX.format(case.sides[1])
                 )
     return None
+
+
+def _other_length(case: Case, root: Root, values: tuple[np.ndarray, np.ndarray] | None) -> Finding | None:
+    """A module that is given no rows makes a table, such as RoPE's, with an entry for each token."""
+    shapes = [tensor.shape for tensor in root.tensors]
+    takes_rows = any(slot.split for slot, _ in root.unit.left.arguments.values())
+    if root.child or not root.unit.path or takes_rows or len(shapes[0]) != len(shapes[1]):
+        return None
+    lengths = [(ours, theirs) for ours, theirs in zip(*shapes, strict=True) if ours != theirs]
+    if len(lengths) != 1:
+        return None
+    (shorter, longer), lacking = sorted(lengths[0]), case.sides[lengths[0][1] < lengths[0][0]]
+    summary = (
+        f"It makes a table whose length is {case.both(*lengths[0])}, so on the {lacking} side the tokens {shorter} to "
+        f"{longer - 1} have no entry."
+    )
+    if values is not None:
+        summary += f" The first {shorter} entries {'are equal' if _close(*overlap(*values)[:2]) else 'differ too'}."
+    fix = (
+        "Build this table for the same length on both sides: that of the padded sequence, and not of its valid tokens."
+    )
+    return Finding(cause="padding", site=root.site, confidence="confirmed", summary=summary, fix=fix)

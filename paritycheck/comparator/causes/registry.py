@@ -11,9 +11,6 @@ from paritycheck.comparator.causes import (
     kernel,
     latent_rounding,
     log_prob,
-    lora_merge,
-    lora_missing,
-    lora_scale,
     mixed_rows,
     padding,
     randomness,
@@ -22,7 +19,14 @@ from paritycheck.comparator.causes import (
     skipped,
     token_order,
     unknown,
+)
+from paritycheck.comparator.causes.weights import (
+    lora_merge,
+    lora_missing,
+    lora_scale,
+    stale_cache,
     weight_cast,
+    weight_layout,
     weight_value,
 )
 from paritycheck.comparator.evidence.case import Case
@@ -45,7 +49,9 @@ CAUSES: tuple[Callable[[Case, Symptom], Finding | None], ...] = (
     lora_scale.explain,
     lora_merge.explain,
     weight_cast.explain,
+    weight_layout.explain,
     weight_value.explain,
+    stale_cache.explain,
     skipped.explain,
     randomness.explain,
     replicas.explain,

@@ -1,7 +1,5 @@
 """schedule: other sigmas, another noise level, another kind of step, or another formula for the mean."""
 
-import math
-
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, held_in_half, rounding_level, size_of
@@ -18,6 +16,7 @@ from paritycheck.comparator.pairing.steps import StepPair, values_of
 from paritycheck.dump.sites import GUIDED, LOG_PROB, MEAN, SAMPLE, SIGMAS, STD, is_timestep
 from paritycheck.numerics.casts import relate, relative_distance
 from paritycheck.numerics.dtypes import short, widen
+from paritycheck.numerics.sde import std_formula
 from paritycheck.result import Confidence, Finding
 
 _SETTINGS = {"sde_type": "step type", "noise_level": "noise level", "guidance_scale": "guidance scale"}
@@ -124,14 +123,16 @@ def _std(case: Case, step: StepPair) -> Finding:
     level = theirs.get("noise_level")
     if isinstance(level, float) and step.sigmas is not None:
         sigma, following = widen(step.sigmas).tolist()
-        by_type = {"CPS": following * math.sin(level * math.pi / 2)}
-        if 0 < sigma < 1 and following < sigma:
-            by_type["SDE"] = level * math.sqrt(sigma / (1 - sigma) * (sigma - following))
-        for kind, std in by_type.items():
-            ours_fits = any(math.isclose(one, std, rel_tol=1e-5) for one in (raw[0], values[0][0]))
-            if ours_fits and not math.isclose(values[1][0], std, rel_tol=1e-5):
-                summary += f" Only the {case.sides[0]} std is that of a {kind} step: the step type differs."
-                return _finding(STD, summary, fix, False)
+        formulas = [std_formula(float(std), level, sigma, following) for std in (raw[0], values[1][0])]
+        if formulas[0] and formulas[0] != formulas[1]:
+            summary += f" The {case.sides[0]} std is that of {formulas[0]}"
+            summary += f", and the {case.sides[1]}'s that of {formulas[1]}." if formulas[1] else "."
+            if all(str(formula).startswith("Flow-SDE") for formula in formulas):
+                fix = (
+                    f"Use the {case.sides[1]}'s value in the place of sigma where sigma is 1; it is often called "
+                    "sigma_max."
+                )
+            return _finding(STD, summary, fix, all(formulas))
         if theirs.get("sde_type", "sde") == "sde" and values[1][0] and relative_distance(*values) > 1e-4:
             summary += f" That fits a noise level of {level * values[0][0] / values[1][0]:.3g} against {level:g}."
     return _finding(STD, summary, fix, False)

@@ -42,6 +42,11 @@ def diagnose(case: Case) -> tuple[Finding, ...]:
     groups, step_pairs = case.judgement.matching.groups, case.judgement.step_pairs
     partners = case.judgement.matching.pairing.partners
     unequal = [group for group in groups if not group.equal.all()]
+    if not case.is_training:
+        # Once an update has taken a difference into the weights, all that follows is a symptom.
+        horizon = _first_update_after(case, unequal, step_pairs)
+        unequal = [group for group in unequal if _time(group) < horizon]
+        step_pairs = [step for step in step_pairs if step.left.event.record.time < horizon]
     tainted = {pair.left: pair.step for group in unequal if _output_unequal(group) for pair in group.pairs}
     # Once two samplers have parted ways they never meet again, so their later latents are a symptom.
     partings = [*tainted.values(), *(step.step for step in step_pairs if step.unequal)]
@@ -53,6 +58,17 @@ def diagnose(case: Case) -> tuple[Finding, ...]:
     for symptom, position, reaches in _faults(case.judgement, parted < math.inf):
         leads += [Lead.of(finding, position, reaches)] if (finding := explain(case, symptom)) else []
     return merge(leads)
+
+
+def _time(group: Group) -> int:
+    return min(pair.left.record.time for pair in group.pairs)
+
+
+def _first_update_after(case: Case, unequal: Sequence[Group], step_pairs: Sequence[StepPair]) -> float:
+    """On the left run's clock, the first update after the first difference."""
+    first = min([*map(_time, unequal), *(s.left.event.record.time for s in step_pairs if s.unequal)], default=math.inf)
+    records = (event.record for folder in {row.event.folder for row in case.rows[0]} for event in folder.events)
+    return min((record.time for record in records if record.kind == "update" and record.time > first), default=math.inf)
 
 
 def _faults(judgement: Judgement, parted: bool) -> Iterator[tuple[Symptom, float, bool | None]]:

@@ -25,8 +25,11 @@ class Lead:
         return Lead(replace(finding, reaches_output=reaches_output), position)
 
 
-def importance(lead: Lead) -> tuple[bool, float]:
-    return lead.finding.reaches_output is False, lead.position
+def importance(lead: Lead) -> tuple[bool, float, float]:
+    """What may be mere rounding comes after all else in the DiT, since it would otherwise stand in front of a fault."""
+    finding = lead.finding
+    rounding = finding.may_be_rounding and finding.cause in ("kernel", "batch-shape")
+    return finding.reaches_output is False, AFTER_THE_DIT - 0.5 if rounding else lead.position, lead.position
 
 
 def merge(leads: list[Lead]) -> tuple[Finding, ...]:
@@ -53,5 +56,7 @@ def _identity(finding: Finding) -> tuple:
     if finding.cause == "kernel" and finding.settings:
         return finding.cause, *finding.settings
     if finding.cause in ("kernel", "unknown", "compute-dtype"):
-        return finding.cause, "".join(character for character in finding.site if not character.isdigit())
-    return finding.cause, finding.fix if finding.cause == "weight-cast" else ""
+        # The same module in every block is one finding, and a recorded setting is not merged into a guess.
+        kind = tuple(part for part in finding.site.split(".") if not part.isdigit())
+        return finding.cause, finding.may_be_rounding, kind
+    return finding.cause, finding.fix.partition(".")[0] if finding.cause == "weight-cast" else ""

@@ -46,8 +46,7 @@ def examine_row(case: Case, view: View) -> list[Lead]:
                 # Under another compute dtype every weight is another cast; that is the same finding.
                 if not (other_dtype and lead.finding.cause == "weight-cast"):
                     explained.add(unit.path)
-                    # Skipped work outranks any rounding that came before it.
-                    leads.append(replace(lead, position=0) if lead.finding.cause == "skipped" else lead)
+                    leads.append(lead)
     for disagreement in _disagreeing_ranks(case, view, explained):
         leads += _leads(case, disagreement, 0, reaches)
     if other_dtype:

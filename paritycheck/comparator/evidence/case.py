@@ -12,7 +12,7 @@ from paritycheck.comparator.evidence.log_probs import derived, observed
 from paritycheck.comparator.judging.stage import Judgement
 from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.dump.reader import Dump, Stored
-from paritycheck.dump.schema import RECIPE_FILE, Weight
+from paritycheck.dump.schema import RECIPE_FILE
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.distances import measure
 from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, short, widen
@@ -49,13 +49,6 @@ class Case:
             f"{short(v.dtype.name)} {widen(v.reshape(-1)[at : at + 1])[0]:.8g}" if v.size else "" for v in (left, right)
         )
         return self.both(*shown)
-
-    def earlier_weights(self, before: DumpRow) -> list[tuple[Weight, ...]]:
-        """The weights that this row's process saw earlier, oldest first."""
-        folder = before.event.folder
-        calls = (event.record for event in folder.events if event.record.seq < before.record.seq)
-        versions = dict.fromkeys(record.weights for record in calls if record.instance == before.record.instance)
-        return [folder.weights(version) for version in versions if version != before.record.weights]
 
     @cached_property
     def right_inputs(self) -> dict[tuple[str, int], DumpRow]:

@@ -1,5 +1,6 @@
 """What the differences cost in training: the log-prob gap, and where it comes from."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -28,6 +29,8 @@ class _Sample:
     model: float | None = None
     latent: float | None = None
     formula: float | None = None
+    # The trainer scored another next latent, which is a finding and no rounding.
+    other_latent: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ def observed(step_pairs: Sequence[StepPair], faulty: Collection[StepPair], clip_
     with np.errstate(all="ignore"):
         for pair in step_pairs:
             new, old = log_prob_of(pair.left), log_prob_of(pair.right)
-            if new is None or old is None:
+            # A step without noise has no log-prob on either side.
+            if new is None or old is None or not (math.isfinite(new) or math.isfinite(old)):
                 continue
             engine = _transition(pair.right)
             guided, mean, scored = (wide(pair.left, site) for site in (GUIDED, MEAN, NEXT))
@@ -58,6 +62,7 @@ def observed(step_pairs: Sequence[StepPair], faulty: Collection[StepPair], clip_
             else:
                 scored = scored if scored is not None and scored.size == mean.size else engine.stored
                 samples.append(_sample(pair.step, engine, guided, mean, scored, new))
+                samples[-1].other_latent = NEXT in pair.unequal
         return _summary(samples, clip_range, derived=False)
 
 
@@ -156,7 +161,7 @@ def _gap(samples: list[_Sample], clip_range: float) -> Gap:
         return float(reduce(np.abs(known))) if known else None
 
     gaps = np.array([sample.gap for sample in samples])
-    rounding = [sample.latent for sample in samples if sample.latent is not None]
+    rounding = [sample.latent for sample in samples if sample.latent is not None and not sample.other_latent]
     ratios = np.abs(np.expm1(gaps))
     largest, scale = over("output_max", np.max), over("output_scale", np.max)
     return Gap(

@@ -82,7 +82,8 @@ def find_roots(view: View, explained: Collection[str]) -> Iterator[Root]:
     for unit in sorted(differing, key=lambda unit: view.position(unit.outputs[0])):
         index = next(index for index in unit.outputs if not view.equal[index])
         position, own = view.position(index), view.plan.tensors(view.pair, index)
-        if unit.path not in dirt and unit.path not in explained:
+        # A module's own weights do not account for what it is given.
+        if unit.path not in dirt and (unit.path not in explained or (unit.path and unit.unequal_arguments)):
             if not unit.path:
                 if not dirty_inputs:
                     yield Root(unit, position, own)

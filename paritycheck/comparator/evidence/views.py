@@ -47,10 +47,17 @@ class Half:
     arguments: dict[str, tuple[Slot, Stored]] = field(default_factory=dict)
     ops: list[tuple[Slot, Stored]] = field(default_factory=list)
     weights: dict[str, Held] = field(default_factory=dict)
+    outputs: list[Stored] = field(default_factory=list)
 
     @property
     def class_name(self) -> str:
         return self.module.cls.rpartition(".")[2] if self.module else ""
+
+    @property
+    def autocast(self) -> str | None:
+        """The dtype that autocast gave this module's weights. An output of another shows that it was off here."""
+        dtype = self.row.record.autocast
+        return dtype if self.is_matmul and all(output.dtype == dtype for output in self.outputs[:1]) else None
 
     @property
     def is_matmul(self) -> bool:
@@ -154,6 +161,8 @@ class View:
                 # Of the two slots of a tensor that may or may not hold rows, the split one is this row's.
                 if name not in half.arguments or slot.split:
                     half.arguments[name] = slot, row.event.tensor(row.index, index)
+            elif slot.role == "output":
+                half.outputs.append(row.event.tensor(row.index, index))
             elif slot.role == "op":
                 half.ops.append((slot, row.event.tensor(row.index, index)))
             if side == 0:
@@ -195,6 +204,12 @@ def _whole_weight(event: Assembled, grid: list[list[Held]], reference: Held) -> 
     casts = {dtype: f"{digest_array(cast(values, dtype)):016x}" for dtype in dtypes if values is not None}
     zero = all(held.facts.zero for line in grid for held in line)
     facts = replace(
-        grid[0][0].facts, shape=tensor.shape, digest=f"{tensor.digest:016x}", casts=casts, round_trips={}, zero=zero
+        grid[0][0].facts,
+        shape=tensor.shape,
+        digest=f"{tensor.digest:016x}",
+        casts=casts,
+        round_trips={},
+        zero=zero,
+        unordered=None,
     )
     return Held(facts, tensor.folder, ranks)

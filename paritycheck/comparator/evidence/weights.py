@@ -11,8 +11,8 @@ from paritycheck.result import Cause, Finding
 
 def used_as(half: Half, name: str) -> tuple[str, str | None]:
     """The dtype and digest of a weight as the arithmetic sees it: autocast casts those of linears and convolutions."""
-    weight, autocast = half.weights[name].facts, half.row.record.autocast
-    if autocast and half.is_matmul and is_float(weight.dtype) and weight.dtype != autocast:
+    weight, autocast = half.weights[name].facts, half.autocast
+    if autocast and is_float(weight.dtype) and weight.dtype != autocast:
         return autocast, weight.casts.get(autocast)
     return weight.dtype, weight.digest
 

@@ -23,6 +23,7 @@ from paritycheck.hooks.boot.imports import ImportWatcher
 from paritycheck.hooks.boot.interrupts import raise_if_from_handler
 from paritycheck.hooks.boot.settings import Settings, encode
 from paritycheck.hooks.boot.variable import abandon, warn
+from paritycheck.hooks.capture.places import caller
 from paritycheck.hooks.capture.process import describe, device_name, libraries, place_in_job
 from paritycheck.hooks.capture.sample import Sample
 from paritycheck.hooks.capture.windows import Windows
@@ -149,7 +150,7 @@ class Capture:
         with self.lock:
             if self.stopped or not self._has_folder:
                 return
-            fields = {"time": time.time_ns(), "optimizer_steps": self.optimizer_steps} | fields
+            fields = {"time": time.time_ns(), "optimizer_steps": self.optimizer_steps, "place": caller()} | fields
             if self.windows:
                 self.windows.wrote(fields)
             self.writer.record(schema.Record(seq=self.writer.seq, **fields), *arrays)

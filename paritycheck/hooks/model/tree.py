@@ -11,6 +11,7 @@ from torch import nn
 from paritycheck.dump.schema import Lora, Module, Scalar
 from paritycheck.dump.sites import argument_site
 from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.places import forward_source
 from paritycheck.hooks.engines.protocol import LoraLayer, Names
 from paritycheck.hooks.model.attributes import Attributes, settings_of
 from paritycheck.hooks.model.config import config_of
@@ -54,6 +55,7 @@ class Node:
     # For a unit that is gathered on its own inside a LoRA wrapper: that wrapper.
     owner: "Node | None" = None
     settings: dict[str, Scalar] = field(default_factory=dict)
+    source: str | None = None
     lora: Lora | tuple[Lora, ...] | None = None
 
     def lora_of(self, part: int) -> Lora | None:
@@ -101,6 +103,7 @@ class Tree:
         for node in self.nodes:
             node.paths = self.names.fused.get(node.native) or (self.names.modules.get(node.native, node.native),)
             node.settings, node.transposed = settings_of(node.base), node.native in self.names.transposed
+            node.source = forward_source(node.base)
             node.traces_ops = _matches(node, settings.ops)
             node.recorded = not settings.sites or node.traces_ops or _matches(node, settings.sites)
             node.path, node.fused = node.paths[0], len(node.paths) > 1
@@ -172,6 +175,7 @@ class Tree:
                 return False
             if (settings := settings_of(node.base)) != node.settings:
                 node.settings, self._version, self._described = settings, object(), {}
+                node.source = forward_source(node.base)
         return True
 
     def describe(self) -> tuple[tuple[Module, ...], object]:
@@ -179,7 +183,7 @@ class Tree:
         key = (self._version, tuple(node.lora for node in self.adapted))
         if key not in self._described:
             self._described[key] = tuple(
-                Module(path=path, cls=node.cls, settings=node.settings, lora=node.lora_of(part))
+                Module(path=path, cls=node.cls, settings=node.settings, lora=node.lora_of(part), source=node.source)
                 for node in self.nodes
                 if not isinstance(node.base, _CONTAINERS)
                 for part, path in enumerate(node.paths)

@@ -20,9 +20,9 @@ from paritycheck.hooks.tensors.nested import ancestry, dtype_name
 
 _HALVES = (torch.bfloat16, torch.float16)
 _MAX_FACTS = 1 << 15
-# A weight's casts, its round trips and whether it is zero.
-Facts = tuple[dict[str, str], dict[str, str], bool]
-_NO_FACTS: Facts = ({}, {}, False)
+# A weight's casts, its round trips, whether it is zero, and its unordered sum.
+Facts = tuple[dict[str, str], dict[str, str], bool, int | None]
+_NO_FACTS: Facts = ({}, {}, False, None)
 # A module's weights by path and name. None stands for one that could not be read.
 Found = dict[tuple[str, str], Weight | None]
 
@@ -124,7 +124,11 @@ class Reading:
         value: Callable[[], np.ndarray] | None = None
         queued = device.hashes_on_device(tensor)
         if not queued or self._thorough:
-            facts = self._facts(tensor, raw) if queued or (raw(), dtype) not in known else None
+            facts = (
+                self._facts(tensor, raw, place[1].startswith("lora_"))
+                if queued or (raw(), dtype) not in known
+                else None
+            )
             if self._keep and not queued:
                 value = functools.partial(copy_of, tensor)
             elif self._keep and size <= self._room_to_stage:
@@ -140,7 +144,7 @@ class Reading:
             if self._keep and self.kept.lacks(int(key, 16)):
                 self._keep_value(int(key, 16), size, value)
             self.lacking |= (key, dtype) not in known
-            casts, round_trips, zero = known.get((key, dtype), _NO_FACTS)
+            casts, round_trips, zero, unordered = known.get((key, dtype), _NO_FACTS)
             found[place] = Weight(
                 module=place[0],
                 name=place[1],
@@ -150,6 +154,7 @@ class Reading:
                 casts=casts,
                 round_trips=round_trips,
                 zero=zero,
+                unordered=unordered,
                 buffer=buffer,
             )
 
@@ -166,7 +171,7 @@ class Reading:
         text = f"{digest(memory(host)):016x}"
         return lambda: text
 
-    def _facts(self, tensor: Tensor, raw: Callable[[], str]) -> Callable[[], Facts]:
+    def _facts(self, tensor: Tensor, raw: Callable[[], str], is_factor: bool) -> Callable[[], Facts]:
         if not tensor.is_floating_point() or tensor.dtype.itemsize == 1:
             return lambda: _NO_FACTS
         wide = raw if tensor.dtype is torch.float32 else self._digest(tensor.float())
@@ -179,7 +184,22 @@ class Reading:
                 half = tensor.to(dtype)
                 casts[name], round_trips[name] = self._digest(half), self._digest(half.float())
         zero = self._is_zero(tensor)
-        return lambda: ({n: get() for n, get in casts.items()}, {n: get() for n, get in round_trips.items()}, zero())
+        unordered = self._unordered(tensor.bfloat16()) if is_factor else lambda: None
+        return lambda: (
+            {n: get() for n, get in casts.items()},
+            {n: get() for n, get in round_trips.items()},
+            zero(),
+            unordered(),
+        )
+
+    def _unordered(self, half: Tensor) -> Callable[[], int | None]:
+        # The product wraps around, so that small changes do not cancel as they would in a plain sum of the bits.
+        bits = half.view(torch.int16)
+        total = (bits * bits).add_(bits).sum(dtype=torch.int64)
+        if device.hashes_on_device(half):
+            data = self._queues.of(half).small(total)
+            return lambda: int(data().view(np.int64)[0])
+        return lambda: int(total)
 
     def _is_zero(self, tensor: Tensor) -> Callable[[], bool]:
         if device.hashes_on_device(tensor):

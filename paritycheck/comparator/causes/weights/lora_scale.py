@@ -30,7 +30,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         else:
             ratio = fit_scale(left, right) if left.shape == right.shape else np.nan
             level = rounding_level(*(half.weights["lora_B"].facts.dtype for half in (unit.left, unit.right)))
-            if not (abs(ratio - 1) > level and relative_distance(left, ratio * widen(right)) <= level):
+            if not (ratio != 0 and abs(ratio - 1) > level and relative_distance(left, ratio * widen(right)) <= level):
                 return None
             summary = (
                 f"The {case.sides[0]} update is {ratio:.4g} times the {case.sides[1]}'s, by a fit of scale * B @ A."

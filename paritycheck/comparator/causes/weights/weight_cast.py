@@ -33,10 +33,12 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
             "Leave buffers in the dtype they were made in: do not cast the whole model with .to(dtype) or torch_dtype=."
         )
     else:
-        fix = (
-            f"Load and gather it so that the forward sees the {case.sides[1]}'s "
-            f"{short(b.dtype)} values; a gather rule sets one module's dtype."
-        )
+        fix = f"Load and gather it so that the forward sees the {case.sides[1]}'s {short(b.dtype)} values."
+        if case.is_training and a.dtype != b.dtype and unit.path:
+            fix += (
+                f" Under FSDP2, give it a fully_shard call of its own, with param_dtype=torch.{b.dtype}; for "
+                f'paritycheck\'s apply_fsdp2 that is the gather rule {{"{unit.path}": "{short(b.dtype)}"}}.'
+            )
     summary = f"The {kind} {name}: {case.both(short(a.dtype), short(b.dtype))}. {how}"
     return weight_finding("weight-cast", unit, name, summary, fix, confirmed)
 

@@ -1,8 +1,10 @@
 """lora-missing: one side applies an adapter that the other lacks."""
 
-from paritycheck.comparator.evidence.adapters import is_adapted, is_bound
+from paritycheck.comparator.evidence.adapters import FACTORS, is_adapted, is_bound
 from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.history import last_held
 from paritycheck.comparator.evidence.symptoms import ModuleWeights, Symptom
+from paritycheck.comparator.evidence.views import ModulePair
 from paritycheck.comparator.evidence.weights import differing
 from paritycheck.result import Finding
 
@@ -11,6 +13,8 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     if not isinstance(symptom, ModuleWeights) or not is_adapted(symptom.unit):
         return None
     view, unit = symptom.view, symptom.unit
+    if (finding := _zero_on_one_side(case, unit)) is not None:
+        return finding
     # Other base weights on the side with no adapter are what a merge before the sync looks like.
     if (is_bound(unit.left) and is_bound(unit.right)) or differing(unit, ["weight"]):
         return None
@@ -29,3 +33,22 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         fix=f"Load the adapter into the {case.sides[1 - has]} model, and check that every target module is bound.",
         settings=case.settings({"lora.sync": "dynamic"} if has == 0 else {}),
     )
+
+
+def _zero_on_one_side(case: Case, unit: ModulePair) -> Finding | None:
+    """A factor that was never loaded keeps its zeros. If the other side began with them too, it is stale instead."""
+    for name in (name for name in reversed(FACTORS) if name in unit.left.weights and name in unit.right.weights):
+        zero = [half.weights[name].facts.zero for half in (unit.left, unit.right)]
+        if (
+            zero[0] != zero[1]
+            and last_held(unit.left.row, unit.left.weights[name].facts, unit.right.weights[name].facts) is None
+        ):
+            return Finding(
+                cause="lora-missing",
+                site=unit.path,
+                confidence="confirmed",
+                summary=f"The {case.sides[zero[1]]} {name} is all zeros, so its adapter does nothing in this layer.",
+                fix=f"Load the adapter into the {case.sides[zero[1]]} model, and check that the sync sends {name} "
+                "of every target module, under the name that the receiver expects.",
+            )
+    return None

@@ -1,0 +1,1 @@
+"""The causes that lie in a module's weights or its adapter."""
