@@ -159,7 +159,7 @@ def log_prob_gaps(log_prob: LogProb | None) -> Plot | None:
         return None
     steps = _thinned(log_prob.steps)
     curves = {
-        ("floor", "reference"): [(step.step, step.latent_rounding) for step in steps],
+        ("rounding", "reference"): [(step.step, step.latent_rounding) for step in steps],
         ("gap", "run"): [(step.step, step.log_prob_mean_abs_diff) for step in steps],
     }
     figures = [value for pairs in curves.values() for _, value in pairs if value is not None]
@@ -169,7 +169,7 @@ def log_prob_gaps(log_prob: LogProb | None) -> Plot | None:
         Line(name, kind, [(x(step), y(v), f"{name} at step {step}: {v:.2e}") for step, v in pairs if v is not None])
         for (name, kind), pairs in curves.items()
     ]
-    caption = "The mean gap at each step. The floor is what latent rounding alone gives."
+    caption = "The mean gap at each step. Rounding is the gap that storing the next latent gives by itself."
     ticks = [(place, f"step {label}") for place, label in x_ticks]
     return Plot("Log-prob gap", lines, ticks, y_ticks, caption, rules=[(y(log_prob.clip_range), "clip range")])
 

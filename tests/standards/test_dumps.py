@@ -72,13 +72,16 @@ def test_another_class_is_inconclusive_until_it_is_recorded(tmp_path, standard, 
     assert change in outcome.text
     outcome = cli("compare", other, "--standard", standard, "--portable")
     assert (outcome.code, "its bit-for-bit part was not judged" in outcome.text) == (0, True)
-    assert "class added" in cli("record", other, "--standard", standard).out
+    assert "first record for this hardware" in cli("record", other, "--standard", standard).out
     assert [cli("compare", dump, "--standard", standard).code for dump in (other, tmp_path / "first")] == [0, 0]
     assert json.loads(standard.read_text())["metrics"] == {"train/loss": [[1.0, 0.75]]}
 
 
 def test_recording_another_recipe_drops_the_other_classes(standard, run):
-    assert "class dropped" in cli("record", run(seed=1, device="cpu B"), "--standard", standard).out
+    assert (
+        "dropped, since it was recorded from another"
+        in cli("record", run(seed=1, device="cpu B"), "--standard", standard).out
+    )
     assert list(json.loads(standard.read_text())["classes"]) == ["cpu B, torch 2.6"]
 
 

@@ -40,13 +40,20 @@ _AFTER_ITS_TENSORS = 1000
 
 def diagnose(case: Case) -> tuple[Finding, ...]:
     groups, step_pairs = case.judgement.matching.groups, case.judgement.step_pairs
-    partners = case.judgement.matching.pairing.partners
     unequal = [group for group in groups if not group.equal.all()]
-    if not case.is_training:
-        # Once an update has taken a difference into the weights, all that follows is a symptom.
-        horizon = _first_update_after(case, unequal, step_pairs)
-        unequal = [group for group in unequal if _time(group) < horizon]
-        step_pairs = [step for step in step_pairs if step.left.event.record.time < horizon]
+    found = _findings(case, unequal, step_pairs)
+    horizon = math.inf if case.is_training else _first_update_after(case, unequal, step_pairs)
+    if all(_time(group) < horizon for group in unequal):
+        return found
+    # Between two runs, an update takes a difference into the weights, so what came before it is told first.
+    early = [step for step in step_pairs if step.left.event.record.time < horizon]
+    first = _findings(case, [group for group in unequal if _time(group) < horizon], early)
+    told = {(finding.cause, finding.site) for finding in first}
+    return (*first, *(finding for finding in found if (finding.cause, finding.site) not in told))
+
+
+def _findings(case: Case, unequal: Sequence[Group], step_pairs: Sequence[StepPair]) -> tuple[Finding, ...]:
+    partners = case.judgement.matching.pairing.partners
     tainted = {pair.left: pair.step for group in unequal if _output_unequal(group) for pair in group.pairs}
     # Once two samplers have parted ways they never meet again, so their later latents are a symptom.
     partings = [*tainted.values(), *(step.step for step in step_pairs if step.unequal)]

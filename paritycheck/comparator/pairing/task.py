@@ -44,7 +44,12 @@ def plan_task(split: Sequence[Sides]) -> Task:
 
 
 def _lacks(sides: Sides) -> str:
-    return "".join(f" {gap}." for gap in (*sides.dump.gaps, *silent_engines(sides.dump)))
+    gaps = "".join(f" {gap}." for gap in (*sides.dump.gaps, *silent_engines(sides.dump)))
+    if any(event.record.kind == "call" and not event.record.grad for event in sides.events["train"]):
+        gaps += (
+            ' If its calls without grad are a sampler\'s, give its step to --tap, or use paritycheck.label("rollout").'
+        )
+    return gaps
 
 
 def _require_two_runs(first: Sides, last: Sides) -> None:
