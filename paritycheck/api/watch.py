@@ -22,9 +22,9 @@ from paritycheck.dump.windows import Part, Survey, by_window, drop
 from paritycheck.errors import InputError
 from paritycheck.progress import no_progress
 from paritycheck.result import DEFAULT_CLIP_RANGE, Result
+from paritycheck.result.windows import WindowVerdict
 from paritycheck.standards.check import check_run
 from paritycheck.standards.observation import observe
-from paritycheck.window_result import WindowVerdict
 
 POLL_SECONDS = 0.5
 # `watch` is often started together with the `dump` that makes its folder.

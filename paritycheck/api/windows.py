@@ -14,7 +14,7 @@ from paritycheck.dump.schema import VERDICTS_FILE
 from paritycheck.dump.windows import Part, by_window
 from paritycheck.errors import InputError
 from paritycheck.result import Result
-from paritycheck.window_result import WindowVerdict
+from paritycheck.result.windows import WindowVerdict
 
 Judge = Callable[[Sequence[Dump]], Result]
 

@@ -15,7 +15,7 @@ from paritycheck.commands.console import say
 from paritycheck.errors import InputError
 
 if TYPE_CHECKING:
-    from paritycheck.window_result import WindowVerdict
+    from paritycheck.result.windows import WindowVerdict
 
 STREAM_FILE = "watch.jsonl"
 
@@ -103,7 +103,7 @@ class _Stream:
             raise InputError(f"{path}: cannot be written ({error.strerror}). Give --metrics another path.") from None
 
     def append(self, window: "WindowVerdict") -> None:
-        from paritycheck.window_result import STEP_KEY
+        from paritycheck.result.windows import STEP_KEY
 
         # Strict JSON has no NaN. The verdict beside it says that the window failed.
         numbers = {name: value for name, value in window.numbers.items() if math.isfinite(value)}

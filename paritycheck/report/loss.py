@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from paritycheck.loss_result import Loss, UpdateSize
 from paritycheck.numerics.dtypes import short
+from paritycheck.result.loss import Loss, UpdateSize
 
 
 def ratio_line(loss: Loss | None) -> str | None:

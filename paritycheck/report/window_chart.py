@@ -3,7 +3,7 @@
 from paritycheck.report.charts import MAX_POINTS, Line, Plot, linear, logarithmic
 from paritycheck.report.windows import onset_lines, window_line
 from paritycheck.result import Result
-from paritycheck.window_result import WindowVerdict
+from paritycheck.result.windows import WindowVerdict
 
 
 def _unequal_share(window: WindowVerdict) -> float:

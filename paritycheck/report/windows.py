@@ -4,7 +4,7 @@ from collections import Counter
 
 from paritycheck.report.text import printable
 from paritycheck.result import Result
-from paritycheck.window_result import WindowVerdict
+from paritycheck.result.windows import WindowVerdict
 
 
 def _figure(value: float | None, form: str) -> str:

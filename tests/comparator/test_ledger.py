@@ -302,8 +302,10 @@ WARNINGS = {
 def test_a_bit_exact_run_that_spoils_training_is_warned_of(tmp_path, fault):
     dumps, truth = dump_pair(tmp_path, fault)
     result = judged(*dumps)
-    (warning,) = result.warnings
+    warning, *others = result.warnings
     assert result.verdict == "parity" and warning.startswith(WARNINGS[fault])
+    # Copies of one trajectory with opposite advantages cancel, so their update is tiny too.
+    assert [other.partition(":")[0] for other in others] == ["update"] * (fault == "one-traj")
     if fault == "next-rounded-loop":
         clipped = sum(abs(gap) > 1e-4 for gap in truth["gaps"]) / len(truth["gaps"])
         assert f"puts {clipped:.0%} of the samples" in warning

@@ -11,8 +11,8 @@ from paritycheck.comparator.loss.outcome import Outcome, counted, listed
 from paritycheck.comparator.loss.samples import Sample, is_trained_on
 from paritycheck.comparator.loss.transitions import Transition, fit, sampled, transition
 from paritycheck.dump.sites import GUIDED, MEAN, NEXT, OUTPUT
-from paritycheck.loss_result import Direction
 from paritycheck.result import Cause, Finding
+from paritycheck.result.loss import Direction
 
 _EXAMINED = 16
 _TAP = "Give the trainer's step to --tap to see which."

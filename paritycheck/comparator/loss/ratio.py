@@ -16,8 +16,8 @@ from paritycheck.comparator.loss.transitions import log_prob_of, outputs_are_equ
 from paritycheck.comparator.pairing.samples import step_indices
 from paritycheck.dump.loss import Backward, LossFiles
 from paritycheck.dump.reader import Folder
-from paritycheck.loss_result import Direction, RealRatio
 from paritycheck.result import Finding
+from paritycheck.result.loss import Direction, RealRatio
 
 RATIO_SITE = "loss.ratio"
 _CLIPPED_WARNING = 0.01

@@ -17,8 +17,8 @@ from paritycheck.comparator.loss.updates import judge_updates, update_sizes
 from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.dump.loss import LossFiles, read_loss
 from paritycheck.dump.reader import Folder
-from paritycheck.loss_result import Loss, UpdateSize
 from paritycheck.result import Result
+from paritycheck.result.loss import Loss, UpdateSize
 
 _NOT_RECORDED = "The loss and the updates were not recorded: the capture had --no-loss, or the trainer took no step."
 _NO_UPDATE = "Gradients and updates were not checked: no step of a torch optimizer was recorded."

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 from paritycheck.comparator.loss.jobs import Job, JobUpdate
 from paritycheck.comparator.loss.outcome import Outcome, counted, listed
-from paritycheck.loss_result import UpdateSize
 from paritycheck.numerics.dtypes import short
+from paritycheck.result.loss import UpdateSize
 
 UPDATE_SITE = "update"
 # The places of these in Trained.changed.

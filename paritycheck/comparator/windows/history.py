@@ -9,7 +9,7 @@ from paritycheck.comparator.windows.gather import Gathered
 from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.reader import Event
 from paritycheck.result import Result
-from paritycheck.window_result import Onset, Outcome, WindowVerdict
+from paritycheck.result.windows import Onset, Outcome, WindowVerdict
 
 _SIDES = ("train", "rollout")
 MISSED = "the engine captured none of the latents that this window trained"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paritycheck.loss_result import Loss
-from paritycheck.window_result import Onset, WindowVerdict
+from paritycheck.result.loss import Loss
+from paritycheck.result.windows import Onset, WindowVerdict
 
 Verdict = Literal["parity", "equivalent", "mismatch", "inconclusive"]
 Confidence = Literal["confirmed", "likely"]
