@@ -78,7 +78,7 @@ def _two_standards(request: Request) -> Result:
     globs = request.metric_globs
 
     def load(path: Path) -> Standard:
-        if path.suffix == ".json":
+        if path.suffix.lower() == ".json":
             return load_standard(path)
         stream = load_stream(path)
         return Standard(metrics=select(stream, globs, path) if globs else without_timings(stream))

@@ -143,7 +143,7 @@ def _subject(paths: Sequence[Path]) -> Subject:
     for path in paths:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder. Check the path.")
-    if all(path.suffix in _STANDARD_SUFFIXES and not path.is_dir() for path in paths):
+    if all(path.suffix.lower() in _STANDARD_SUFFIXES and not path.is_dir() for path in paths):
         return "standards"
     ours = [path for path in paths if is_dump(path)]
     if len(paths) == 1 and not ours:

@@ -33,15 +33,17 @@ class Stream(Metrics):
     labels: tuple[str, ...] = ()
 
 
+def _parsed(value: object) -> object:
+    return float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()) else value
+
+
 def _fields(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, object]]:
     """A nested value's parts, under names joined by slashes."""
     if isinstance(value, dict | list) and depth < _DEEPEST:
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _fields(f"{name}/{key}", part, depth + 1)
-    elif isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
-        yield name, float(value)
     else:
-        yield name, int(value) if isinstance(value, bool) else value
+        yield name, int(value) if isinstance(value, bool) else _parsed(value)
 
 
 def load_stream(path: Path) -> Stream:
@@ -57,7 +59,7 @@ def load_stream(path: Path) -> Stream:
         if not isinstance(line, dict):
             raise InputError(f"{path}, line {number}: not a JSON object. {advice}")
         key = line.get("step_key")
-        step = line.get(key) if isinstance(key, str) else None
+        step = _parsed(line.get(key)) if isinstance(key, str) else None
         if step is not None and not (_is_number(step) and math.isfinite(step)):
             raise InputError(f"{path}, line {number}: its step, {key!r}, is not a number. Log a number there.")
         named = (item for item in line.items() if item[0] not in (key, "step_key"))

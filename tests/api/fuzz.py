@@ -6,7 +6,9 @@ holds the verdict against what the damage did: a real change never passes, and a
 
 import json
 import math
+import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -26,12 +28,13 @@ from paritycheck.api.record import record
 from paritycheck.dump.contents import contents_of
 from paritycheck.dump.fingerprints import digest, record_check
 from paritycheck.dump.tensor_file import open_file
+from paritycheck.hooks.frameworks.entries import FILES_VARIABLE, frameworks, users_entries
 from paritycheck.paired.recipe.load import load_recipe, recipe_text
 from paritycheck.report import html, junit, markdown, terminal
 from paritycheck.report.json import render as render_json
 from paritycheck.textfiles import parse_toml
 from tests.standards.runs import write_run
-from tests.support import pair
+from tests.support import ROOT, pair
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 # What the undamaged fixture gives.
@@ -106,8 +109,12 @@ def damage_dump(rng, folder):
     roll = rng.random()
     if roll < 0.05:
         path.unlink()
-    elif roll < 0.25 or path.suffix not in (".json", ".safetensors"):
+    elif roll < 0.25 or path.suffix not in (".json", ".safetensors") or path.name.startswith(("sample", "values")):
         path.write_bytes(damage_bytes(rng, path.read_bytes()))
+    elif path.name.startswith("loss"):
+        data = damage_json(rng, path.read_bytes())
+        path.unlink()
+        path.with_name(f"{path.stem.rpartition('-')[0]}-{digest(memoryview(data)):016x}.json").write_bytes(data)
     elif path.suffix == ".safetensors":
         edit_metadata(
             path, "weights" if path.name.startswith("weights") else "record", lambda old: damage_json(rng, old)
@@ -129,6 +136,22 @@ def dump(rng, scratch):
     if result.verdict == "parity":
         assert (result.rows.paired, result.tensors.bit_exact, result.standard.parts) == WHOLE
     return result
+
+
+def windows(rng, scratch):
+    """A dump of format 2: windows, a sample of values, and the loss's files."""
+    fixture = FIXTURE.with_name("format-2")
+    damage_dump(rng, folder := shutil.copytree(fixture / "dump", scratch / "dump"))
+    result = paritycheck.compare(folder, standard=fixture / "standard.json")
+    assert result.verdict != "parity" or (result.rows.paired, result.tensors.bit_exact) == (8, 464)
+    return result
+
+
+def framework(rng, scratch):
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "stacks.md").read_text(), re.DOTALL)
+    (path := scratch / "ours.toml").write_bytes(damage_toml(rng, text))
+    os.environ[FILES_VARIABLE] = str(path)
+    assert len(frameworks(users_entries())) == len(frameworks([])) + 1
 
 
 def faulty_dump(rng, scratch):
@@ -204,7 +227,8 @@ def plain(rng, scratch):
 
 
 TARGETS = {
-    target.__name__: target for target in (dump, faulty_dump, standard, unmet_standard, metrics, recipe, config, plain)
+    target.__name__: target
+    for target in (dump, windows, framework, faulty_dump, standard, unmet_standard, metrics, recipe, config, plain)
 }
 
 

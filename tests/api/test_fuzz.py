@@ -10,6 +10,8 @@ from tests.support import ROOT
 # Cases for each reader in the quick run. The long run has a hundred times as many.
 CASES = {
     "dump": 60,
+    "windows": 40,
+    "framework": 100,
     "faulty_dump": 60,
     "standard": 60,
     "unmet_standard": 40,

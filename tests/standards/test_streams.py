@@ -55,3 +55,11 @@ def test_a_key_of_thousands_of_parts_is_refused(tmp_path, text):
     (config := tmp_path / "config.toml").write_text(text)
     with pytest.raises(InputError, match=r"config.toml, line 1: it has \d+ dots"):
         record(metrics=stream(tmp_path / "run.jsonl", {"loss": 0.5}), standard=tmp_path / "s.json", config=config)
+
+
+def test_a_step_in_text_and_a_suffix_in_capitals_change_nothing(tmp_path):
+    clean, saved = (
+        stream(tmp_path / "run.jsonl", {"loss": 0.5}),
+        stream(tmp_path / "RUN.JSONL", {"step": "0", "loss": 0.5}),
+    )
+    assert compare(clean, saved).verdict == "parity"
