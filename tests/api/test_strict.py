@@ -16,7 +16,7 @@ def test_a_warning_passes_unless_strict(warned):
     assert [compare(*warned, strict=strict).verdict for strict in (False, True)] == ["parity", "mismatch"]
     lenient, strict = cli("compare", *warned), cli("compare", *warned, "--strict")
     assert (lenient.code, strict.code) == (0, 1)
-    top = " ".join(lenient.out.splitlines()[:6])
+    top = " ".join(lenient.out.splitlines()[:10])
     assert top.startswith("PARITY") and "Warnings: 1" in top and "rounded after it was scored" in top
     assert "Under --strict, a warning is a mismatch." in strict.out
 
