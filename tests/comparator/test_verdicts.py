@@ -86,14 +86,16 @@ def test_two_rollouts_that_part_ways_have_one_finding(judged):
 
 def test_one_side_alone_is_refused(lab, tmp_path):
     one_side(lab / "clean", tmp_path / "train", "train")
-    with pytest.raises(InputError, match="train side alone"):
-        compare(tmp_path / "train")
+    result = compare(tmp_path / "train")
+    assert (result.verdict, result.tensors.compared) == ("inconclusive", 0)
+    assert "nothing shows that this pass made them" in result.doubts[0]
 
 
 def test_a_trainers_own_passes_are_not_taken_for_a_rollout(lab, tmp_path):
     copy_events(lab / "trainer_alone", tmp_path / "train", lambda record, call: call.side == "train", side=None)
-    with pytest.raises(InputError, match="train side alone"):
-        compare(tmp_path / "train")
+    result = compare(tmp_path / "train")
+    assert (result.verdict, result.tensors.compared) == ("inconclusive", 0)
+    assert "nothing shows that this pass made them" in result.doubts[0]
 
 
 def test_a_dump_is_not_compared_with_itself(judged):
