@@ -29,7 +29,7 @@ def with_word(processes, word):
 def run(tmp_path):
     """A run whose ranks have started."""
     with psutil.Popen([*DUMP, "--out", str(tmp_path)], stderr=subprocess.PIPE, text=True) as run:
-        while len(with_word(run.children(recursive=True), "paired._rank")) < 2:
+        while len(with_word(run.children(recursive=True), "paired.trainer.rank")) < 2:
             assert run.poll() is None
             time.sleep(0.2)
         yield run
@@ -50,7 +50,7 @@ def test_a_signal_to_the_run_ends_every_child(run, number, code):
 @pytest.mark.engine
 def test_a_killed_rank_ends_the_run(run):
     children = run.children(recursive=True)
-    with_word(children, "paired._rank")[1].kill()
+    with_word(children, "paired.trainer.rank")[1].kill()
     assert "The trainer failed: Signal 9 (SIGKILL) received" in run.communicate(timeout=120)[1]
     assert run.returncode == 2
     assert still_running(children) == []
@@ -61,7 +61,7 @@ def test_a_killed_rank_ends_the_run(run):
 def test_a_killed_worker_ends_the_run(run):
     assert any("Rollout 1" in line for line in run.stderr)
     children = run.children(recursive=True)
-    host = with_word(children, "paired._host")[0]
+    host = with_word(children, "paired.engine.host")[0]
     max(host.children(), key=lambda process: process.memory_info().rss).kill()
     assert "The engine failed: A worker was killed by SIGKILL" in run.communicate(timeout=60)[1]
     assert still_running(children) == []
@@ -85,7 +85,7 @@ def test_an_engine_that_cannot_start_is_quoted(tmp_path):
             "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \nSignal 15 (SIGTERM) received",
             "ValueError: bad shape",
         ),
-        ("\x1b[31mparitycheck._errors.InputError: Do this.\x1b[0m\nNoResultError\n", "Do this."),
+        ("\x1b[31mparitycheck.errors.InputError: Do this.\x1b[0m\nNoResultError\n", "Do this."),
         ("last words\n\n", "last words"),
     ],
 )
