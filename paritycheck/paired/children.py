@@ -22,7 +22,9 @@ _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: ?)?((?:\w+\.)*\w*(?:Error|Exception)(
 _SIGNAL = re.compile(r"Signal \d+ \((?!SIGTERM)\w+\) received|A worker was killed by .*")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # What a process says when another has failed first.
-_ECHOES = re.compile(r"ChildFailedError|^EOFError|NoResultError|Connection (closed|reset) by peer")
+_ECHOES = re.compile(
+    r"ChildFailedError|^EOFError|NoResultError|Connection (closed|reset) by peer|exited during initialization"
+)
 _LOG_TAIL = 2**20
 
 

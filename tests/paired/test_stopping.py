@@ -86,6 +86,7 @@ def test_an_engine_that_cannot_start_is_quoted(tmp_path):
             "ValueError: bad shape",
         ),
         ("\x1b[31mparitycheck.errors.InputError: Do this.\x1b[0m\nNoResultError\n", "Do this."),
+        ("KeyError: x\nRuntimeError: Worker-0 exited during initialization (exit code 1).\n", "KeyError: x"),
         ("last words\n\n", "last words"),
     ],
 )
