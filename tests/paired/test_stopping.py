@@ -1,5 +1,6 @@
 """However a run ends, its children end, and the error says why."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -22,7 +23,11 @@ def still_running(processes):
 
 
 def with_word(processes, word):
-    return [process for process in processes if word in " ".join(process.cmdline())]
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (word in " ".join(process.cmdline()))
+    return found
 
 
 @pytest.fixture
