@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from paritycheck import compare
 from tests.engines.rank_fault import SITE
 
 pytestmark = [pytest.mark.engine, pytest.mark.extended]
@@ -27,7 +28,8 @@ def test_shards_pair_and_a_fault_on_the_second_rank_is_found(
     with bench(recipe, setting, "engine.plugin=rank_fault:plant", *SMALL, values="all") as engine:
         clean = engine.compare()
         (tmp_path / "on").touch()
-        faulty = engine.compare("seed=1")
+        # Sharding may round differently from the first block on, and only a replay sees behind that.
+        faulty = compare(*engine.train("seed=1"), accept="rounding")
     for result in (clean, faulty):
         assert (result.rows.paired, result.rows.unpaired_train, result.doubts, result.coverage.sharded) == (
             4,
