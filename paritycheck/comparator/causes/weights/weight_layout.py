@@ -29,7 +29,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     # Whole tensors that have changed places are a fault in the names, and not in the layout.
     if any(same_source(other.left.weights[name].facts, unit.right.weights[name].facts) for other in siblings):
         return None
-    for group in ([unit], siblings):
+    for group in ([unit], siblings) if len(siblings) > 1 else ([unit],):
         held = [(other.left.weights[name], other.right.weights[name]) for other in group]
         values = _values(held)
         if _same_numbers(*values) if values else _same_sums(held):
