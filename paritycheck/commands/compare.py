@@ -47,8 +47,7 @@ def compare(
     from paritycheck.result import Result
 
     paths = paths or []
-    asked = {"json": json, "markdown": markdown, "junit": junit, "html": html}
-    reports = {kind: path for kind, path in asked.items() if path is not None}
+    reports = asked_reports(json=json, markdown=markdown, junit=junit, html=html)
     guard_reports([*reports.values()], [*paths, *filter(None, (metrics, standard, config))])
     _tune_memory()
     try:
@@ -83,6 +82,10 @@ def _tune_memory() -> None:
     gc.set_threshold(100_000)
     # Once glibc has freed a block this large, it stops handing each tensor's buffer back and faulting it in again.
     bytes(16 << 20)
+
+
+def asked_reports(**paths: Path | None) -> dict[str, Path]:
+    return {kind: path for kind, path in paths.items() if path is not None}
 
 
 def guard_reports(reports: Sequence[Path], inputs: Sequence[Path]) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paritycheck.commands import options
-from paritycheck.commands.compare import EXIT_CODES, guard_reports, print_report, write_reports
+from paritycheck.commands.compare import EXIT_CODES, STDOUT, asked_reports, guard_reports, print_report, write_reports
 from paritycheck.commands.console import say
 from paritycheck.errors import InputError
 
@@ -53,8 +53,7 @@ def watch(
     from paritycheck.api.watch import watch
     from paritycheck.report.windows import window_line
 
-    asked = {"json": json, "markdown": markdown, "junit": junit, "html": html}
-    reports = {kind: path for kind, path in asked.items() if path is not None}
+    reports = asked_reports(json=json, markdown=markdown, junit=junit, html=html)
     target = metrics or paths[0] / STREAM_FILE
     guard_reports([*reports.values(), target], [*paths, *filter(None, (standard, config))])
     results = watch(
@@ -69,7 +68,7 @@ def watch(
         strict=strict,
     )
     stream, outcomes, last = _Stream(target), Counter[str](), ""
-    lines = sys.stderr if Path("-") in reports.values() else sys.stdout
+    lines = sys.stderr if STDOUT in reports.values() else sys.stdout
     for result in results:
         (window,) = result.windows
         stream.append(window)
