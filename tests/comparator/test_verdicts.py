@@ -86,9 +86,8 @@ def test_two_rollouts_that_part_ways_have_one_finding(judged):
 
 def test_one_side_alone_is_refused(lab, tmp_path):
     one_side(lab / "clean", tmp_path / "train", "train")
-    result = compare(tmp_path / "train")
-    assert (result.verdict, result.tensors.compared) == ("inconclusive", 0)
-    assert "nothing shows that this pass made them" in result.doubts[0]
+    with pytest.raises(InputError, match="train side alone"):
+        compare(tmp_path / "train")
 
 
 def test_a_trainers_own_passes_are_not_taken_for_a_rollout(lab, tmp_path):
