@@ -1,5 +1,6 @@
 """What a dump holds. docs/dump-format.md is the specification."""
 
+import sys
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -233,3 +234,10 @@ def sample_file(key: int, number: int) -> str:
 
 def weights_file(weights_id: str) -> str:
     return f"weights-{weights_id}.safetensors"
+
+
+def as_number(value: Scalar) -> float | None:
+    """None for a setting that is no number, or a whole number that no float can hold."""
+    if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < sys.float_info.max_exp):
+        return float(value)
+    return None

@@ -15,7 +15,7 @@ from paritycheck.comparator.pairing.samples import Step
 from paritycheck.comparator.pairing.stage import Pairing
 from paritycheck.comparator.pairing.steps import StepPair
 from paritycheck.dump.reader import Stored
-from paritycheck.dump.schema import Scalar
+from paritycheck.dump.schema import Scalar, as_number
 from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, SAMPLE, SIGMA, SIGMA_NEXT, SIGMAS, STD
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.dtypes import same_bits
@@ -70,9 +70,9 @@ def other_settings(pair: StepPair) -> dict[str, tuple[Scalar, Scalar]]:
 
 
 def _agree(one: Scalar, other: Scalar) -> bool:
-    if isinstance(one, int | float) and isinstance(other, int | float):
+    if (ours := as_number(one)) is not None and (theirs := as_number(other)) is not None:
         # One side may have held it in fp32.
-        return math.isclose(one, other, rel_tol=1e-6)
+        return math.isclose(ours, theirs, rel_tol=1e-6)
     return str(one).casefold() == str(other).casefold()
 
 

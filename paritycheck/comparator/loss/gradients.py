@@ -22,7 +22,7 @@ def judge_gradients(job: Job, outcome: Outcome) -> None:
     live = [update for update in job.updates if update.is_whole and update.norm]
     backwards = [backward for files in job.files.values() for backward in files.backwards]
     flushed, elements = (sum(backward.underflow[at] for backward in backwards) for at in (0, 1))
-    if flushed > _UNDERFLOW_WARNING * elements:
+    if flushed > _UNDERFLOW_WARNING * elements > 0:
         outcome.warnings.append(
             f"gradient: {flushed / elements:.0%} of the gradient at the DiT's output underflows to zero in fp16. "
             "Scale the loss, as GradScaler does."
