@@ -11,7 +11,8 @@ from paritycheck.comparator.pipeline import compare_dumps
 from paritycheck.dump.schema import METRICS_FILE
 from paritycheck.progress import Progress
 from paritycheck.replay.accept import accept
-from paritycheck.result import Result, Series
+from paritycheck.result import Result
+from paritycheck.result.standards import Series
 from paritycheck.standards.format import Metrics
 from paritycheck.standards.metrics import gap_warnings, load_stream, stream_notes
 from paritycheck.standards.waivers import apply_waivers

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from paritycheck.commands import options
 from paritycheck.commands.console import progress
 from paritycheck.errors import InputError
+from paritycheck.result import DEFAULT_CLIP_RANGE
 
 if TYPE_CHECKING:
     from paritycheck.result import Result
@@ -27,7 +28,7 @@ def compare(
     portable: options.PortableOnly = False,
     metric_globs: options.MetricGlobs = None,
     config: options.ConfigFile = None,
-    clip_range: options.ClipRange = 1e-4,
+    clip_range: options.ClipRange = DEFAULT_CLIP_RANGE,
     accept: options.Accept = None,
     model: options.ReplayedModel = None,
     strict: options.Strict = False,

@@ -13,6 +13,7 @@ from paritycheck.commands import options
 from paritycheck.commands.compare import EXIT_CODES, STDOUT, asked_reports, guard_reports, print_report, write_reports
 from paritycheck.commands.console import say
 from paritycheck.errors import InputError
+from paritycheck.result import DEFAULT_CLIP_RANGE
 
 if TYPE_CHECKING:
     from paritycheck.result.windows import WindowVerdict
@@ -35,7 +36,7 @@ def watch(
     standard: options.StandardFile = None,
     portable: options.PortableOnly = False,
     config: options.ConfigFile = None,
-    clip_range: options.ClipRange = 1e-4,
+    clip_range: options.ClipRange = DEFAULT_CLIP_RANGE,
     accept: options.Accept = None,
     model: options.ReplayedModel = None,
     strict: options.Strict = False,

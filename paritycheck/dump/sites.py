@@ -101,3 +101,8 @@ def operator_name(site: str) -> str:
 def parent_of(path: str) -> str:
     """The path of the module around this one; empty for the DiT itself."""
     return path.rpartition(".")[0]
+
+
+def in_any_block(site: str) -> str:
+    """The name that the same place has in every block: the path without its numbers."""
+    return ".".join(part for part in site.split(".") if not part.isdigit())

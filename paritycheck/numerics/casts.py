@@ -25,15 +25,15 @@ class Relation:
     # Doing it gives the other tensor's bits.
     exact: bool = True
 
-    def sentence(self, sides: tuple[str, str]) -> str:
+    def sentence(self, who: tuple[str, str]) -> str:
         if self.kind == "dtype alone":
             return "The values are equal; the dtype alone differs."
         if self.kind == "value rounded" and not self.exact:
             return "The values agree to within rounding, as two casts of one value would."
         outcome = "bits" if self.exact else "values, to within rounding"
         return (
-            f"{self.kind.capitalize()}: the {sides[self.source]} value, "
-            f"{self.how}, gives the {sides[1 - self.source]} {outcome}."
+            f"{self.kind.capitalize()}: the {who[self.source]}'s value, "
+            f"{self.how}, gives the {who[1 - self.source]}'s {outcome}."
         )
 
 
@@ -83,6 +83,7 @@ def _rescalings(values: np.ndarray, target: np.ndarray) -> Iterator[tuple]:
     for dtype in ("float32", *_NARROW[:2]):
         how = f"divided by 1000, held in {short(dtype)} and multiplied back"
         yield "value rounded", how, lambda x, d=dtype: single(cast(single(x) / thousand, d)) * thousand
+    yield "value rounded", "multiplied by 1000 and divided back", lambda x: single(x) * thousand / thousand
     scale = fit_scale(target, values)
     for factor in round_numbers(scale, values.size):
         for dtype in ("float32", *_NARROW[:2]):

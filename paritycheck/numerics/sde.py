@@ -42,10 +42,10 @@ def mean_slope(sde_type: object, sigma: float, following: float, std: float) -> 
     return float((1 + std**2 / -dt * (1 - sigma) / (2 * sigma)) * dt)
 
 
-def std_formula(std: float, level: float, sigma: float, following: float) -> str | None:
-    """The known formula that gives a step's noise std, with or without sqrt(-dt), to fp32's precision."""
+def std_formulas(std: float, level: float, sigma: float, following: float) -> dict[str, str]:
+    """By name, the known formulas that give a step's noise std, with or without sqrt(-dt), to fp32's precision."""
     if not 0 <= following < sigma <= 1 or not std > 0 < level:
-        return None
+        return {}
     root = math.sqrt(sigma - following)
 
     def gives(value: float, tolerance: float = 1e-6) -> bool:
@@ -55,13 +55,15 @@ def std_formula(std: float, level: float, sigma: float, following: float) -> str
         # Taking sigma from 1 magnifies its own rounding.
         return top < 1 and gives(level * math.sqrt(sigma / (1 - top)), 1e-6 + 1e-7 / (1 - top))
 
+    found = {}
     if math.isclose(std, following * math.sin(level * math.pi / 2), rel_tol=1e-6):
-        return "CPS, next_sigma * sin(noise_level * pi / 2)"
+        found["CPS"] = "next_sigma * sin(noise_level * pi / 2)"
     if gives(level):
-        return "Dance-SDE, which is the noise level itself"
+        found["Dance-SDE"] = "which is the noise level itself"
     tops = {"sigma": sigma, "the next sigma": following}
     for bare in (std, std / root):
         top = round(1 - sigma * (level / bare) ** 2, 4)
         tops[f"{top:g}"] = top
-    named = next((name for name, top in tops.items() if sde(top)), None)
-    return named and f"Flow-SDE, noise_level * sqrt(sigma / (1 - {named}))"
+    if named := next((name for name, top in tops.items() if sde(top)), None):
+        found["Flow-SDE"] = f"noise_level * sqrt(sigma / (1 - {named}))"
+    return found

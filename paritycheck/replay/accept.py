@@ -13,7 +13,8 @@ from paritycheck.replay.kinds import OF_TRAINING, is_within, names
 from paritycheck.replay.readings import Reading
 from paritycheck.replay.rows import Replays, replay_rows
 from paritycheck.replay.steps import step_outcomes
-from paritycheck.result import ROUNDING, Acceptance, Finding, Result, Site
+from paritycheck.result import Finding, Result, Site
+from paritycheck.result.acceptance import ROUNDING, Acceptance
 
 # The causes that a replay cannot follow. At their own sites its faults are theirs.
 _UNREPLAYED = ("randomness", "stale-cache", "token-order")
@@ -112,7 +113,7 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
     """The same cause at the same place of several blocks is one finding."""
     alike: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
-        alike.setdefault((finding.cause, "".join(c for c in finding.site if not c.isdigit())), []).append(finding)
+        alike.setdefault((finding.cause, sites.in_any_block(finding.site)), []).append(finding)
     return [replace(same[0], sites=tuple(dict.fromkeys(one.site for one in same))) for same in alike.values()]
 
 

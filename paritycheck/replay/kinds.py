@@ -6,7 +6,8 @@ from typing import get_args
 
 from paritycheck.dump import sites
 from paritycheck.errors import InputError
-from paritycheck.result import ROUNDING, Cause, Finding
+from paritycheck.result import Cause, Finding
+from paritycheck.result.acceptance import ROUNDING
 
 # Faults of the training itself, where the other causes are differences between the two sides' forwards.
 OF_TRAINING = ("log-prob", "old-log-prob", "gradient", "update")

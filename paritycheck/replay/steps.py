@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from paritycheck.comparator.causes.cfg import formulas
+from paritycheck.comparator.causes.cfg import GUIDANCE_FIX, formulas
 from paritycheck.comparator.causes.registry import explain
 from paritycheck.comparator.evidence.case import Case
 from paritycheck.comparator.evidence.symptoms import UnequalStep
@@ -125,9 +125,8 @@ def _token_fit(branches: list[np.ndarray], guided: np.ndarray, width: int) -> tu
 
 
 def _cfg(summary: str, confirmed: bool) -> Finding:
-    fix = "Combine the branches with the rollout's guidance scale, formula and dtype."
     return Finding(
-        cause="cfg", site=GUIDED, confidence="confirmed" if confirmed else "likely", summary=summary, fix=fix
+        cause="cfg", site=GUIDED, confidence="confirmed" if confirmed else "likely", summary=summary, fix=GUIDANCE_FIX
     )
 
 

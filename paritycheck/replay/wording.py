@@ -10,7 +10,8 @@ from paritycheck.comparator.evidence.case import Case
 from paritycheck.comparator.evidence.roots import MODEL
 from paritycheck.dump import sites
 from paritycheck.replay.readings import Excess, Reading
-from paritycheck.result import Accuracy, Finding, Sensitivity
+from paritycheck.result import Finding
+from paritycheck.result.acceptance import Accuracy, Sensitivity
 
 # A point that could hide a fault of this share of its values has shown nothing.
 BLIND = 0.25

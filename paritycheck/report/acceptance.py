@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from paritycheck.numerics.dtypes import epsilon, short
 from paritycheck.report.text import count
-from paritycheck.result import ROUNDING, Acceptance, Result
+from paritycheck.result import Result
+from paritycheck.result.acceptance import ROUNDING, Acceptance
 
 NAMED = 3
 
@@ -30,12 +31,12 @@ def acceptance_line(result: Result) -> str | None:
 
 def rounding_hint(result: Result) -> str | None:
     """For a mismatch whose every cause may be rounding."""
-    standing = [finding for finding in result.findings if not (finding.waived or finding.accepted)]
+    standing = result.standing
     asked = result.acceptance is not None and ROUNDING in result.acceptance.kinds
     if asked or not standing or not all(one.may_be_rounding and one.cause != "unknown" for one in standing):
         return None
     dump = "dump with --values sample and " * any(finding.capture for finding in standing)
-    return f"This may be only rounding. To tell it from a fault, {dump}compare with --accept rounding."
+    return f"This may be only rounding, or hide a fault. To find out, {dump}compare with --accept rounding."
 
 
 def replay_lines(result: Result) -> Iterator[str]:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from paritycheck.result import HeatMap, LogProb, Result, Series, Site
+from paritycheck.result import HeatMap, Result, Site
+from paritycheck.result.log_probs import LogProb
+from paritycheck.result.standards import Series
 
 MAX_COLUMNS = 240
 MAX_STEP_ROWS = 40

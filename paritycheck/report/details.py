@@ -13,7 +13,9 @@ from paritycheck.report.acceptance import accuracy_table, replay_lines
 from paritycheck.report.loss import loss_lines, update_table
 from paritycheck.report.text import count
 from paritycheck.report.windows import window_table
-from paritycheck.result import Bound, Result, Site, StepGap
+from paritycheck.result import Result, Site
+from paritycheck.result.log_probs import StepGap
+from paritycheck.result.standards import Bound
 
 LISTED = 3
 # A value near zero that changes sign is more ULPs away than this, and a bound that allows it says nothing.
@@ -40,7 +42,7 @@ def sections(result: Result, limit: int) -> list[Section]:
         _log_probs(result, limit * 2),
         Section("Loss and updates", list(loss_lines(result.loss, limit)), update_table(result.loss, limit)),
         Section("Waivers", list(waiver_lines(result))),
-        _tightest(result.tightest),
+        _tightest(result),
         Section(
             "Tolerances", [f"{s.name}: rtol {s.rtol:g}, atol {s.atol:g}" for s in result.metrics if s.rtol is not None]
         ),
@@ -137,9 +139,10 @@ def waiver_lines(result: Result) -> Iterator[str]:
         yield f"{waiver.site} ({', '.join(_terms(waiver))}): {waiver.reason.rstrip('.')}. {state}"
 
 
-def _tightest(bounds: Sequence[Bound]) -> Section:
-    """Only while the sites are few. A bound on many is one that a fault can hide behind."""
-    waivers = [*map(_as_waiver, bounds)] if len(bounds) <= LISTED else []
+def _tightest(result: Result) -> Section:
+    """Only where they cover every failing site, and those are few. A fault can hide behind a bound on many."""
+    bounds, failing = result.tightest, sum(site.fails for site in result.sites)
+    waivers = [*map(_as_waiver, bounds)] if len(bounds) == failing <= LISTED else []
     code = [
         line
         for waiver in waivers

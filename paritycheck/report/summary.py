@@ -1,18 +1,23 @@
 """The words for the verdict and its causes, which every report leads with."""
 
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from paritycheck.report.acceptance import acceptance_line, rounding_hint
 from paritycheck.report.loss import ratio_line
 from paritycheck.report.text import count
 from paritycheck.report.windows import onset_lines
-from paritycheck.result import PASSES, Finding, Origin, Result, StandardCheck
+from paritycheck.result import PASSES, Finding, Origin, Result
+from paritycheck.result.standards import StandardCheck
 
+FIX = "Fix: "
 _LONGEST_COMMAND = 60
-_PLACES = {"call": "The DiT's call", "step": "The step's call", "forward": "Its forward"}
+_SITES_NAMED = 3
+_PLACES = {"call": "The DiT is called at", "step": "The step is called at", "forward": "See the forward at"}
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,8 @@ def headline(result: Result) -> str:
     if tensors.shape_mismatches:
         text += f", {count(tensors.shape_mismatches, 'shape mismatch', 'shape mismatches')}"
     if rows.paired:
-        unpaired = f", {rows.unpaired_train} unpaired" if rows.unpaired_train else ""
-        text += f" ({count(rows.paired, 'row')} judged, {rows.not_judged} not{unpaired})"
+        apart = {"not": rows.not_judged, "unpaired": rows.unpaired_train}
+        text += f" ({count(rows.paired, 'row')} judged{''.join(f', {n} {word}' for word, n in apart.items() if n)})"
     return text
 
 
@@ -89,7 +94,21 @@ def _place_lines(finding: Finding) -> list[str]:
     sides: dict[tuple[str, str], list[str]] = defaultdict(list)
     for place in finding.places:
         sides[place.what, place.location].append(place.side)
-    return [f"{_PLACES[what]} ({', '.join(names)}): {location}" for (what, location), names in sides.items()]
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for (what, location), names in sides.items():
+        kinds[what].append(f"{_nearby(location)} ({', '.join(names)})")
+    return [f"{_PLACES[what]} {' and '.join(places)}" for what, places in kinds.items()]
+
+
+def _nearby(path: str) -> str:
+    """An installed file from its package on, and any other from the current folder if it lies there."""
+    return re.sub(r"^.*/(site|dist)-packages/", "", path).removeprefix(f"{Path.cwd()}/")
+
+
+def _other_sites(finding: Finding) -> str:
+    others = [site for site in finding.sites if site != finding.site]
+    more = f", and {len(others) - _SITES_NAMED} more" * (len(others) > _SITES_NAMED)
+    return f"The same holds at {', '.join(others[:_SITES_NAMED])}{more}." * bool(others)
 
 
 def _standard_line(check: StandardCheck) -> str:
@@ -115,7 +134,8 @@ def finding_item(number: int, finding: Finding) -> Topic:
     effects = [f"It explains the {count(finding.downstream, 'tensor')} downstream."] if finding.downstream else []
     if finding.reaches_output is not None:
         effects.append(f"It {'reaches' if finding.reaches_output else 'does not reach'} the DiT's output.")
-    lines = [finding.summary, f"Fix: {finding.fix}", *_place_lines(finding), " ".join(effects), *finding.evidence]
+    lines = [*_place_lines(finding), finding.summary, FIX + finding.fix, _other_sites(finding)]
+    lines += [" ".join(effects), *finding.evidence]
     if finding.capture:
         lines.append("To settle it, capture the values:")
     return Topic(title + (", waived" if finding.waived else ""), tuple(filter(None, lines)), finding.capture)
@@ -151,7 +171,8 @@ def items(result: Result) -> list[Topic]:
 
 
 def gap_line(result: Result) -> str | None:
-    return "; ".join(filter(None, (_computed_gap(result), ratio_line(result.loss)))) or None
+    line = "; ".join(filter(None, (_computed_gap(result), ratio_line(result.loss))))
+    return re.sub("^the ", "The ", line) or None
 
 
 def _computed_gap(result: Result) -> str | None:

@@ -1,16 +1,18 @@
-"""The terminal report. The verdict and its first cause fit one screen of 80 by 24."""
+"""The terminal report. Its first ten lines have the verdict, the first cause, its place and its fix."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from paritycheck.report.details import Section, sections
-from paritycheck.report.summary import Topic, gap_line, headline, items, qualifiers, reasons
+from paritycheck.report.summary import FIX, Topic, gap_line, headline, items, qualifiers, reasons
 from paritycheck.report.tables import table_lines
 from paritycheck.report.text import printable
 from paritycheck.result import Result
 
 WIDTH = 80
 HEIGHT = 24
+TO_ACT_ON = 10
 TABLE_ROWS = 8
 FINDINGS_SHOWN = 8
 REASONS_ON_TOP = 2
@@ -28,24 +30,27 @@ def render(result: Result, width: int = WIDTH, colour: bool = False) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if colour else text
 
     word, why = result.verdict.upper(), reasons(result)
-    top = [f"{word}  {headline(result)}"]
+    top, indent = [f"{word}  {headline(result)}"], " " * (len(word) + 2)
     if len(top[0]) > width:
         counts, bracket, rows = top[0].partition(" (")
-        top = [
-            *_wrap(counts, width, rest="  "),
-            *(_wrap(bracket[1:] + rows, width, " " * (len(word) + 2)) if rows else ()),
-        ]
+        # The counts of rows stay together.
+        top = _wrap(counts, width, rest=indent)
+        joined = top[-1] + bracket + rows
+        top = [*top[:-1], joined] if len(joined) <= width else [*top, *_wrap(bracket[1:] + rows, width, indent)]
     top[0] = paint(word, _VERDICTS[result.verdict]) + top[0][len(word) :]
-    lines = [*top, *(line for text in (*qualifiers(result), *why[:REASONS_ON_TOP]) for line in _wrap(text, width))]
+    # A finding says more than the reason that led to it.
+    on_top = 0 if result.verdict == "mismatch" and result.standing else REASONS_ON_TOP
+    lines = [*top, *(line for text in (*qualifiers(result), *why[:on_top]) for line in _wrap(text, width))]
     causes = items(result)
     shown = [item for index, item in enumerate(causes) if index < FINDINGS_SHOWN or not item.title[0].isdigit()]
     for item in shown:
-        lines += ["", *map(paint, _wrap(item.title, width, rest="   ")), *_item_body(item, width)]
+        lines += ["", *map(paint, _wrap(item.title, width, rest="   "))]
+        lines += _item_body(_fix_within(item, TO_ACT_ON - len(lines), width) if item is shown[0] else item, width)
     if len(shown) < len(causes):
         lines += ["", f"... and {len(causes) - len(shown)} more findings; --html and --json have all."]
     if gap := gap_line(result):
         lines += ["", *_wrap(gap, width)]
-    for section in (Section("Further reasons", why[REASONS_ON_TOP:]), *sections(result, TABLE_ROWS)):
+    for section in (Section("Further reasons", why[on_top:]), *sections(result, TABLE_ROWS)):
         if body := list(_section_body(section, width)):
             lines += ["", paint(section.title), *body]
     if len(lines) >= HEIGHT:
@@ -59,6 +64,14 @@ def render(result: Result, width: int = WIDTH, colour: bool = False) -> str:
 def _wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
     wrapper = textwrap.TextWrapper(width, first, rest, break_on_hyphens=False)
     return wrapper.wrap(printable(text[:MAX_TEXT]) + "..." * (len(text) > MAX_TEXT)) or [""]
+
+
+def _fix_within(item: Topic, room: int, width: int) -> Topic:
+    """The fix changes places with the summary before it, where a long summary would push it out of the room."""
+    at = next((index for index, text in enumerate(item.lines) if text.startswith(FIX)), 0)
+    if not at or len(list(_item_body(Topic("", item.lines[:at]), width))) < room:
+        return item
+    return replace(item, lines=(*item.lines[: at - 1], item.lines[at], item.lines[at - 1], *item.lines[at + 1 :]))
 
 
 def _item_body(item: Topic, width: int) -> Iterator[str]:

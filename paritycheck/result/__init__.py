@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from paritycheck.result.acceptance import Acceptance
+from paritycheck.result.log_probs import LogProb
 from paritycheck.result.loss import Loss
+from paritycheck.result.standards import Bound, Series, StandardCheck, WaiverUse
 from paritycheck.result.windows import Onset, WindowVerdict
 
 Verdict = Literal["parity", "equivalent", "mismatch", "inconclusive"]
@@ -32,18 +35,12 @@ Cause = Literal[
     "token-order",
     "weight-layout",
     "stale-cache",
-    "skipped",
-    "token-order",
-    "weight-layout",
-    "stale-cache",
     "unknown",
 ]
 # What an entry of the ledger does to the verdict. A judged tensor decides by its bits.
 Effect = Literal["judged", "excused", "doubt", "fault"]
 
 DEFAULT_CLIP_RANGE = 1e-4
-# What `--accept` takes besides causes.
-ROUNDING = "rounding"
 # The verdicts that exit 0.
 PASSES: tuple[Verdict, ...] = ("parity", "equivalent")
 
@@ -191,39 +188,6 @@ class EntryDtype:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gap:
-    """Log-prob metrics, under miles_diffusion's names. Three of the rest split the gap, as mean magnitudes."""
-
-    samples: int
-    log_prob_mean_abs_diff: float
-    approx_kl: float
-    ratio_abs_minus_1: float
-    clipfrac: float
-    model_output_mean_abs_diff: float | None = None
-    model_output_max_abs_diff: float | None = None
-    model_output_rel_max: float | None = None
-    prev_mean_diff_over_noise_std: float | None = None
-    model_error: float | None = None
-    latent_rounding: float | None = None
-    formula_rounding: float | None = None
-    # The share of samples that the rounding of the next latent would clip on its own.
-    latent_clipfrac: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepGap(Gap):
-    step: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogProb(Gap):
-    # Worked out from the trainer's DiT outputs, because its step was not observed.
-    derived: bool
-    clip_range: float
-    steps: tuple[StepGap, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
 class HeatMap:
     """|left - right| of one tensor, folded to two dimensions; a cell is the maximum of the elements it covers."""
 
@@ -243,107 +207,6 @@ class Coverage:
     sharded: tuple[str, ...] = ()
     # None where there is no step to observe, as with plain files.
     step_observed: bool | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Bound:
-    """The difference that is let pass at the sites which match a pattern."""
-
-    site: str
-    dtypes: tuple[str, str] | None = None
-    max_ulps: int | None = None
-    max_rel: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class WaiverUse(Bound):
-    reason: str
-    # The sites that it let pass; none for an unused waiver.
-    covered: tuple[str, ...] = ()
-    # Why it does not hold at other sites that it names.
-    exceeded: tuple[str, ...] = ()
-
-
-# A metric's (step, value).
-Point = tuple[int | float | None, int | float]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Series:
-    name: str
-    observed: tuple[Point, ...]
-    # None where no standard was checked for this metric.
-    recorded: tuple[Point, ...] | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    failures: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Departure:
-    """Where a run first left its standard."""
-
-    side: str
-    step: str
-    # None where the standard cannot tell.
-    site: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class StandardCheck:
-    path: str
-    # What was judged: some of "portable", "digests" and "metrics".
-    parts: tuple[str, ...] = ()
-    # Only the portable part was asked for.
-    portable: bool = False
-    # This run's hardware and library class.
-    machine_class: str | None = None
-    failures: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
-    departure: Departure | None = None
-    # How the run's provenance differs from the recording's.
-    changes: tuple[str, ...] = ()
-    record_command: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Accuracy:
-    """The error of the modules of one class, each on its own inputs, against a replay in high precision."""
-
-    kind: str
-    modules: int
-    # Each side's root mean square, as a share of the values.
-    errors: tuple[float, float]
-    # The highest share of a limit that any of them reached. Above 1 is a fault.
-    reach: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sensitivity:
-    """The smallest error in a tensor's scale that the replay would have called a fault, as a share."""
-
-    typical: float
-    worst: float
-    worst_site: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Acceptance:
-    """What `--accept` was given, and what its replay covered."""
-
-    kinds: tuple[str, ...]
-    # The findings that are neither accepted nor waived.
-    faults: int = 0
-    rows_replayed: int = 0
-    # Unequal rows that were held against the replayed ones, and the share of its norm by which their output may differ.
-    rows_without_values: int = 0
-    envelope: float | None = None
-    # The precision whose rounding was allowed for.
-    dtype: str | None = None
-    accuracy: tuple[Accuracy, ...] = ()
-    sensitivity: Sensitivity | None = None
-    # Modules whose tensors one side lacks. Each was judged as part of the module around it.
-    within_parents: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -390,6 +253,11 @@ class Result:
     def numbers(self) -> dict[str, int | float]:
         """The last window's figures, as wandb and TensorBoard take them."""
         return self.windows[-1].numbers if self.windows else {}
+
+    @property
+    def standing(self) -> tuple[Finding, ...]:
+        """The findings that are neither waived nor accepted."""
+        return tuple(finding for finding in self.findings if not (finding.waived or finding.accepted))
 
     @property
     def verdict(self) -> Verdict:

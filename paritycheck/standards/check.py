@@ -7,7 +7,8 @@ from pathlib import Path
 import msgspec
 
 from paritycheck.errors import InputError
-from paritycheck.result import Result, Series, StandardCheck
+from paritycheck.result import Result
+from paritycheck.result.standards import Series, StandardCheck
 from paritycheck.standards.digests import departure, digest_failures
 from paritycheck.standards.format import Config, Metrics, Portable, Standard
 from paritycheck.standards.gradients import gradient_doubts, gradient_failures

@@ -14,7 +14,7 @@ from paritycheck.dump.reader import Event, Folder, Stored, Table
 from paritycheck.dump.schema import Side
 from paritycheck.dump.sites import TIMESTEP
 from paritycheck.numerics.dtypes import widen
-from paritycheck.result import Departure
+from paritycheck.result.standards import Departure
 from paritycheck.standards.format import SideDigests
 
 # What a standard keeps for each side, from the start of the run.

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TypeGuard
 
 from paritycheck.errors import InputError
-from paritycheck.result import LogProb, Point, Series
+from paritycheck.result.log_probs import LogProb
+from paritycheck.result.standards import Point, Series
 from paritycheck.standards.format import MAX_INTEGER, Metrics, Tolerance
 from paritycheck.standards.patterns import matches
 from paritycheck.textfiles import parse_json, read_text

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from paritycheck.numerics.distances import INFINITE_ULPS
 from paritycheck.numerics.dtypes import short
-from paritycheck.result import Bound, Result, Site, WaiverUse
+from paritycheck.result import Result, Site
+from paritycheck.result.standards import Bound, WaiverUse
 from paritycheck.standards.format import Waiver
 from paritycheck.standards.metrics import round_up
 from paritycheck.standards.patterns import matches

@@ -39,7 +39,9 @@ def sde_step(sigmas, model_output, steps, sample, noise_level, prev_sample=None,
         mean = (x - sigma * v) * (1 - following) + (x + v * (1 - sigma)) * torch.sqrt(following**2 - std**2)
     if prev_sample is None:
         prev_sample = mean + std * noise
-    density = -((prev_sample - mean) ** 2) / (2 * std**2) - torch.log(std) - math.log(math.sqrt(2 * math.pi))
+    density = -((prev_sample - mean) ** 2) / (2 * std**2)
+    if variant != "no constants":
+        density = density - torch.log(std) - math.log(math.sqrt(2 * math.pi))
     return prev_sample, density.flatten(1).mean(1), mean, a if variant == "bare std" else std
 
 

@@ -43,6 +43,11 @@ def chop(x):
     return (x.view(torch.int32) >> 16 << 16).view(torch.float32)
 
 
+def in_parts(linear, x, count):
+    parts = zip(x.chunk(count, -1), linear.weight.chunk(count, -1), strict=True)
+    return sum(functional.linear(part, weight, linear.bias / count) for part, weight in parts)
+
+
 setting("clean", None)
 setting("digests_only", None, values="boundary")
 setting("untapped", None, tapped=False)
@@ -69,6 +74,7 @@ edit("cond_chopped", "train", "encoder_hidden_states", chop)
 edit("cond_noisy", "train", "encoder_hidden_states", lambda x: x + 0.03 * x.roll(1, -1))
 edit("cond_padded", "train", "encoder_hidden_states", lambda x: functional.pad(x, (0, 0, 0, 3)))
 edit("cond_padded_in_rollout", "rollout", "encoder_hidden_states", lambda x: functional.pad(x, (0, 0, 0, 2)))
+edit("cond_in_another_order", "train", "encoder_hidden_states", lambda x: x.roll(2, 1))
 edit("pooled_harmless", "train", "pooled_projections", lambda x: x.bfloat16())
 edit("latents_scaled", "train", "hidden_states", lambda x: x * 1.5305)
 edit("latents_fp8", "train", "hidden_states", lambda x: x.to(torch.float8_e4m3fn).to(x.dtype))
@@ -86,6 +92,7 @@ setting("noise_level", "train", noise_level=0.8)
 setting("step_type", "train", variant="cps")
 setting("mean_reordered", "train", variant="reordered")
 setting("mean_in_half", "train", variant="half")
+setting("log_prob_without_constants", "rollout", variant="no constants")
 setting("next_latent_rounded", "train", scored=lambda x: x.to(torch.float8_e4m3fn).float())
 
 
@@ -168,6 +175,12 @@ def weight_other(lab):
 
 
 @scenario
+def weight_transposed(lab):
+    weight = lab.rollout.module(f"{LATER}.attn.to_out.0").weight
+    weight.data = weight.data.T.contiguous()
+
+
+@scenario
 def adapter_partly_bound(lab):
     attention = lab.rollout.module(f"{LATER}.attn")
     attention.to_k = attention.to_k.base_layer
@@ -240,12 +253,30 @@ def linear_in_fp32(lab):
 @scenario
 def linear_in_halves(lab):
     linear = lab.train.module(f"{BLOCK}.ff.net.2")
+    linear.forward = lambda x: in_parts(linear, x, 2)
 
-    def forward(x):
-        parts = zip(x.chunk(2, -1), linear.weight.chunk(2, -1), strict=True)
-        return sum(functional.linear(part, weight, linear.bias / 2) for part, weight in parts)
 
-    linear.forward = forward
+@scenario
+def batches_sum_in_halves(lab):
+    """Which real kernels depend on the batch varies with the CPU. This one always does."""
+    lab.train.batch = 2
+    for side in (lab.train, lab.rollout):
+        linear = side.module("time_text_embed.timestep_embedder.linear_1")
+        linear.forward = lambda x, linear=linear: in_parts(linear, x, len(x))
+
+
+@scenario
+def block_cache(lab):
+    """Every call but a trajectory's first leaves a block out."""
+    block, timesteps = lab.rollout.module(BLOCK), []
+    lab.rollout.edits["timestep"] = lambda timestep: timesteps.append(timestep) or timestep
+
+    def forward(hidden_states, encoder_hidden_states, **others):
+        if timesteps[-1] < 1000:
+            return encoder_hidden_states, hidden_states
+        return type(block).forward(block, hidden_states, encoder_hidden_states, **others)
+
+    block.forward = forward
 
 
 @scenario

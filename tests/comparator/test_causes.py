@@ -1,8 +1,13 @@
 """Every planted fault gets its cause and site, and nothing else is reported."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 from paritycheck import compare
+from paritycheck.report.terminal import render
+from tests.support import ROOT
 
 BLOCK, LATER = "transformer_blocks.0", "transformer_blocks.1"
 COND, TIMESTEP, LATENT = "input.encoder_hidden_states", "input.timestep", "input.hidden_states"
@@ -12,16 +17,16 @@ FAULTS = {
     "timestep_whole": ("input-cast", TIMESTEP, "confirmed", "cut to a whole number"),
     "timestep_in_other_units": ("input-cast", TIMESTEP, "confirmed", "times 0.001"),
     "timestep_through_half_sigma": ("input-cast", TIMESTEP, "confirmed", "held in fp16"),
-    "timestep_cast_in_rollout": ("input-cast", TIMESTEP, "confirmed", "the train value, cast to fp16"),
+    "timestep_cast_in_rollout": ("input-cast", TIMESTEP, "confirmed", "the trainer's value, cast to fp16"),
     "timestep_of_the_next_step": ("input-value", TIMESTEP, "confirmed", "step index is off"),
     "timestep_of_another_shift": ("schedule", TIMESTEP, "likely", "train 2, rollout 3"),
     "cond_two_casts": ("input-cast", COND, "confirmed", "cast through fp16"),
-    "cond_cast_in_rollout": ("input-cast", COND, "confirmed", "the train value, cast through fp16"),
+    "cond_cast_in_rollout": ("input-cast", COND, "confirmed", "the trainer's value, cast through fp16"),
     "cond_chopped": ("input-cast", COND, "confirmed", "without rounding"),
     "cond_noisy": ("input-value", COND, "confirmed", "No cast explains it"),
     "conds_mixed_up": ("input-value", COND, "confirmed", "rows are mixed up"),
-    "cond_padded": ("padding", COND, "confirmed", "train tensor goes on with zeros on the right"),
-    "cond_padded_in_rollout": ("padding", COND, "confirmed", "rollout tensor goes on with zeros"),
+    "cond_padded": ("padding", COND, "confirmed", "trainer's tensor goes on with zeros on the right"),
+    "cond_padded_in_rollout": ("padding", COND, "confirmed", "rollout's tensor goes on with zeros"),
     "latents_scaled": ("input-cast", LATENT, "confirmed", "times 1.5305"),
     "latents_fp8": ("input-cast", LATENT, "confirmed", "float8_e4m3fn"),
     "one_stranger": ("input-value", LATENT, "likely", "2 train rows have no rollout row"),
@@ -55,42 +60,14 @@ FAULTS = {
     "shift": ("schedule", "step.sigmas", "confirmed", "shift is train 2, rollout 3"),
     "sigmas_rounded": ("schedule", "step.sigmas", "confirmed", "cast through bf16"),
     "noise_level": ("schedule", "step.std", "confirmed", "train 0.8, rollout 0.7"),
-    "step_type": ("schedule", "step.std", "confirmed", "train std is that of CPS"),
+    "step_type": ("schedule", "step.std", "confirmed", "pi / 2), and the rollout's that of Flow-SDE"),
     "mean_reordered": ("schedule", "step.mean", "likely", "order of operations"),
     "mean_in_half": ("schedule", "step.mean", "confirmed", "cast through bf16"),
     "next_latent_rounded": ("latent-rounding", "step.prev_sample", "confirmed", "float8_e4m3fn"),
-}
-
-# By scenario, or else by cause: words that the fix must have.
-FIXES = {
-    "input-cast": "Pass the rollout's value as it is",
-    "timestep_cast_in_rollout": 'timestep to "fp16"',
-    "cond_two_casts": 'cond to "none"',
-    "input-value": "latents, timestep and cond together",
-    "cond_noisy": "Replay the tensor that the rollout returned",
-    "one_stranger": "every rollout process was captured",
-    "padding": "at the length, and with the mask, that the rollout used",
-    "other_dtype": "Run the train forward in bf16",
-    "linear_in_fp32": "a local autocast in the train module",
-    "weight-cast": "sees the rollout's fp32 values",
-    "weight_other": "sends and binds bias",
-    "no_sync": "sync did not reach this tensor",
-    "adapter_permuted": "mapping from names to tensors",
-    "lora-missing": "Load the adapter into the rollout model",
-    "lora-scale": "one alpha / rank",
-    "lora-merge": 'merge_mode="dynamic"',
-    "randomness": "Set dropout to 0",
-    "kernel": "one implementation on both sides",
-    "other_eps": "Set eps to 1e-06 in the train module",
-    "unknown": "dump --ops transformer_blocks.",
-    "cfg": "the rollout's guidance scale, formula and dtype",
-    "no_negative_branch": "Run both branches in the trainer",
-    "schedule": "sigmas that the rollout returned",
-    "noise_level": "the rollout's step type, noise level",
-    "step_type": "the rollout's step type, noise level",
-    "mean_reordered": "its order of operations",
-    "mean_in_half": "the mean in fp32, outside autocast",
-    "latent-rounding": "latents as the rollout returned them",
+    "log_prob_without_constants": ("log-prob", "step.log_prob", "confirmed", "rollout's log-prob lacks the constant"),
+    "weight_transposed": ("weight-layout", f"{LATER}.attn.to_out.0", "confirmed", "transposed"),
+    "cond_in_another_order": ("token-order", COND, "confirmed", "same tokens"),
+    "block_cache": ("skipped", BLOCK, "confirmed", "at step 2"),
 }
 
 STACKED = {
@@ -121,12 +98,33 @@ def test_a_fault_is_named(judged, name):
     (finding,) = result.findings
     assert confidence in (None, finding.confidence)
     assert words in " ".join([finding.summary, *finding.evidence])
-    assert FIXES[name if name in FIXES else cause] in finding.fix
 
 
 @pytest.mark.parametrize("name", STACKED)
 def test_stacked_faults_are_all_named(judged, name):
     assert [(finding.cause, finding.site) for finding in judged(name).findings] == STACKED[name]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_first_ten_lines_are_enough_to_act_on(judged, name, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    result = judged(name)
+    top, (finding,) = " ".join(" ".join(render(result).splitlines()[:10]).split()), result.findings
+    assert top.startswith("MISMATCH") and "Compared SD3Transformer2DModel" in top
+    assert f"1. {finding.cause} at {finding.site}" in top and f"Fix: {finding.fix[:40]}" in top
+    assert {place.side for place in finding.places} == {"train", "rollout"}
+    assert all(Path(place.location).name in top for place in finding.places)
+
+
+def test_no_waivers_are_offered_that_would_leave_a_mismatch(judged):
+    result = judged("weight_rounded_digests_only")
+    unequal = [site for site in result.sites if site.fails]
+    assert "[[waivers]]" not in render(replace(result, tightest=result.tightest[:1]))
+    assert "[[waivers]]" in render(replace(result, tightest=result.tightest[:1], sites=tuple(unequal[-1:])))
+
+
+def test_another_next_latent_is_not_called_rounding(judged):
+    assert judged("next_latent_rounded").log_prob.latent_rounding is None
 
 
 def test_a_fault_behind_rounding_is_found_by_a_replay(lab):

@@ -46,6 +46,14 @@ def test_another_sigma_max_is_named(tmp_path):
     assert ["prev_sample=d[" in line_at(finding.places[0]), "generator=g" in line_at(finding.places[1])] == [True, True]
 
 
+def test_sigmas_that_were_made_again_from_the_timesteps(tmp_path):
+    result = pair(tmp_path, "sigma-roundtrip")
+    assert named(result) == [("schedule", "step.sigmas")]
+    assert "multiplied by 1000 and divided back, gives the trainer's bits" in result.findings[0].summary
+    # These runs are children of multiprocessing, whose own command line says nothing about the program.
+    assert not any("multiprocessing" in origin.command for origin in result.origins)
+
+
 @pytest.mark.parametrize(("values", "words"), [("boundary", "in other places"), ("all", "the rows in another order")])
 def test_a_fused_adapter_that_was_cut_in_the_wrong_order(tmp_path, values, words):
     result = pair(tmp_path, "qkv-lora-layout", values=values)
@@ -58,8 +66,8 @@ def test_a_fused_adapter_that_was_cut_in_the_wrong_order(tmp_path, values, words
     [
         ("transposed", "boundary", "weight-value", "no single cast"),
         ("transposed", "all", "weight-layout", "transposed"),
-        ("one zero B", "boundary", "lora-missing", "rollout lora_B is all zeros"),
-        ("one zero B", "all", "lora-missing", "rollout lora_B is all zeros"),
+        ("one zero B", "boundary", "lora-missing", "rollout's lora_B is all zeros"),
+        ("one zero B", "all", "lora-missing", "rollout's lora_B is all zeros"),
     ],
 )
 def test_one_layers_weight(tmp_path, change, values, cause, words):
@@ -98,7 +106,8 @@ def test_weights_that_a_swap_left(tmp_path, restore):
     result = loop(tmp_path, program=programs.evaluating_an_ema, restore=restore)
     assert (result.verdict, named(result)) == (("parity", []) if restore else ("mismatch", [("weight-value", QUERY)]))
     assert (
-        restore or "The train last held the rollout's values at its call 8, without grad" in result.findings[0].summary
+        restore
+        or "The trainer last held the rollout's values at its call 8, without grad" in result.findings[0].summary
     )
 
 

@@ -82,7 +82,9 @@ def test_a_clean_run_and_an_exact_cache_have_parity(judge):
 def test_blocks_left_out_at_some_steps(judge, values):
     result = judge(skip_odd_steps, values)
     assert found(result) == [("skipped", "blocks.1", "confirmed")]
-    assert result.findings[0].summary == "The rollout did not run blocks.1, blocks.2 at steps 1, 3, and the train did."
+    assert (
+        result.findings[0].summary == "The rollout did not run blocks.1, blocks.2 at steps 1, 3, and the trainer did."
+    )
     assert "The rollout did run them at steps 0, 2." in result.findings[0].evidence
 
 

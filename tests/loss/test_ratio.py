@@ -129,7 +129,7 @@ def test_a_tapped_step_that_is_wrong_is_not_blamed_on_the_old_log_probs(judge):
         ({"loss": "guard"}, "the loss scales or shifts the difference"),
         ({"loss": "padded"}, "they may be padding"),
         *(({"checkpoint": kind}, "saved through hooks") for kind in ("loss", "offload")),
-        ({"recompute": True}, "the loss's own ratio is 0.0e+00 from 1"),
+        ({"recompute": True}, "loss's own ratio is 0.0e+00 from 1"),
         ({"record_loss": False}, "were not recorded"),
     ],
     ids=name,

@@ -76,6 +76,13 @@ def test_one_percent_in_any_module_is_found_there(tmp_path, path, outliers):
     assert (finding.site, "too large" in finding.summary) == (path, True)
 
 
+def test_faults_in_two_layers_whose_names_differ_by_a_digit_are_two_findings(tmp_path):
+    lab, paths = Lab(*UNFUSED), [f"time_text_embed.timestep_embedder.linear_{number}" for number in (1, 2)]
+    for path in paths:
+        gain(path, 1.02)(lab.rollout.dit)
+    assert [finding.sites for finding in lab.judge(tmp_path).standing] == [(path,) for path in paths]
+
+
 def scaled(index):
     def change(x):
         x = x.clone()

@@ -13,7 +13,8 @@ import pytest
 
 import paritycheck
 from paritycheck.report.html import render
-from paritycheck.result import LogProb, StepGap, Tensors
+from paritycheck.result import Tensors
+from paritycheck.result.log_probs import LogProb, StepGap
 from tests.standards.runs import write_run
 from tests.support import cli, nudged, pair
 

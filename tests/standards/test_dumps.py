@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import paritycheck
-from paritycheck.result import Departure, LogProb
+from paritycheck.result.log_probs import LogProb
+from paritycheck.result.standards import Departure
 from paritycheck.standards.check import _portable_failures
 from paritycheck.standards.observation import log_prob_bound, portable_part
 from paritycheck.standards.provenance import class_in

@@ -29,13 +29,16 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         settings = {"train.cfg": "joint" if joint[1] else "split"} if joint[0] != joint[1] else {}
         samples = [row.record.batch // (1 + both) for row, both in zip((left, right), joint, strict=True)]
         settings |= {"train.micro_batch": str(samples[1])} if samples[0] != samples[1] else {}
+        branches = "both branches in one call" if joint[1] else "a call for each branch"
         fix = (
-            f"Run the {case.sides[0]} DiT on {right.record.batch} row(s) a call, "
-            f"with CFG {'joint' if joint[1] else 'split'}, "
+            f"Call the {case.who[0]}'s DiT with a batch of {right.record.batch}, as the "
+            f"{case.who[1]} does. With guidance, use {branches}. Or use batch-invariant kernels."
         )
-        fix += f"as the {case.sides[1]} does; or use batch-invariant kernels."
     else:
-        fix = "Broadcast the cond on both sides or on neither. One output a request and one row a call avoids both."
+        fix = (
+            "One side broadcasts the prompt's embedding over the batch. Repeat it for each sample on both sides, or "
+            "run one sample in each request and each call."
+        )
     return Finding(
         cause="batch-shape",
         site=root.site,

@@ -24,6 +24,8 @@ from paritycheck.numerics.casts import least_squares, relative_distance, round_n
 from paritycheck.numerics.dtypes import cast, same_bits, short, widen
 from paritycheck.result import Cause, Finding
 
+GUIDANCE_FIX = "Combine the branches of classifier-free guidance with one scale, formula and dtype on both sides."
+
 Round = Callable[[np.ndarray], np.ndarray]
 _FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray, float, Round], np.ndarray]] = {
     "neg + g*(pos - neg)": lambda pos, neg, g, r: r(neg + r(np.float32(g) * r(pos - neg))),
@@ -52,8 +54,9 @@ def _missing_branch(case: Case, missing: Sequence[tuple[Pair, DumpRow]]) -> Find
         site=site,
         confidence="confirmed",
         summary=f"The rollout ran a {branch} CFG branch that the trainer did not: for {len(missing)} judged rows, "
-        f"no train row has the {branch} cond with the same latent.",
-        fix=f"Run both branches in the trainer, and give the {branch} one the rollout's {branch} cond.",
+        f"no train row has the {branch} prompt with the same latent.",
+        fix=f"Run both branches of classifier-free guidance in the trainer, and give the {branch} one the "
+        f"rollout's {branch} prompt.",
     )
 
 
@@ -92,6 +95,11 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
         )
         swapped = " That is the rollout's formula with the branches swapped." if abs(g + h - 1) < 1e-6 else ""
         finding = _finding("cfg", f"{summary} Each gives its side's bits.{swapped}", True)
+        fix = (
+            f"Compute the {case.who[0]}'s guided output as {theirs} in {other}, with g = {h:g}, as the {case.who[1]} "
+            "does. pos is the DiT's output for the prompt, and neg for the negative one."
+        )
+        finding = replace(finding, fix=fix)
         if g != h or "cfg" not in pairs[0].right.event.layout.parallel:
             return finding
         cause = "CFG parallelism itself changes the rounding: each rank weights its own branch before the sum."
@@ -106,7 +114,7 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
         return None
     if (residuals[0] > level) != (residuals[1] > level):
         summary = (
-            f"The {case.sides[residuals[1] > level]} guided output is no weighted "
+            f"The {case.who[residuals[1] > level]}'s guided output is no weighted "
             "sum of the branches: that side alone rescales or clips it."
         )
     else:
@@ -137,7 +145,7 @@ def _finding(
         site=GUIDED,
         confidence="confirmed" if confirmed else "likely",
         summary=summary,
-        fix="Combine the branches with the rollout's guidance scale, formula and dtype.",
+        fix=GUIDANCE_FIX,
         evidence=evidence,
         capture=capture,
     )

@@ -4,6 +4,7 @@ import numpy as np
 
 from paritycheck.comparator.evidence.case import (
     Case,
+    autocast_fix,
     compute_dtype,
     held_in_half,
     weight_dtype,
@@ -42,12 +43,17 @@ def _whole_model(case: Case, view: View) -> Finding | None:
         confidence="confirmed",
         summary=f"The whole model computes in another dtype: {case.both(short(ours), short(theirs))}.",
         fix=(
-            f"Run the {case.sides[0]} forward in {short(theirs)}: its autocast, "
-            "and the dtype that its weights are gathered in."
+            f"{autocast_fix(case, right)} Give its inputs and its weights the {case.who[1]}'s dtypes too; FSDP takes "
+            "that of the weights as param_dtype."
         ),
-        evidence=(f"{case.both(_state(left), _state(right))}.",),
+        evidence=_states(case, view),
         settings=_autocast_setting(case, view),
     )
+
+
+def _states(case: Case, view: View) -> tuple[str, ...]:
+    ours, theirs = _state(view.pair.left), _state(view.pair.right)
+    return (f"{case.both(ours, theirs)}.",) * (ours != theirs)
 
 
 def _state(row: DumpRow) -> str:
@@ -74,28 +80,20 @@ def _one_module(case: Case, view: View, root: Root, values: tuple[np.ndarray, np
         side = 0 if halves[0] else 1
         summary = (
             f"{what} is {short(ours.dtype)} on both sides, "
-            f"but the {case.sides[side]} values all fit {short(str(halves[side]))}."
+            f"but the {case.who[side]}'s values all fit {short(str(halves[side]))}."
         )
     else:
         return None
     left, right = view.pair.left, view.pair.right
-    other_autocast = left.record.autocast != right.record.autocast
-    if other_autocast:
-        fix = (
-            f"Turn the {case.sides[0]} autocast {'on' if right.record.autocast else 'off'}, "
-            f"as the {case.sides[1]} has it."
-        )
-    else:
-        fix = (
-            "Compute this in one dtype on both sides; look for a cast or "
-            f"a local autocast in the {case.sides[0]} module."
-        )
+    fix = "Compute this module in one dtype on both sides. Look in each forward for a cast or an autocast block."
+    if left.record.autocast != right.record.autocast:
+        fix = autocast_fix(case, right)
     return Finding(
         cause="compute-dtype",
         site=root.site,
         confidence="confirmed" if ours.dtype != theirs.dtype or (relation and relation.exact) else "likely",
-        summary=summary + (f" {relation.sentence(case.sides)}" if relation else ""),
+        summary=summary + (f" {relation.sentence(case.who)}" if relation else ""),
         fix=fix,
-        evidence=(f"{case.both(_state(left), _state(right))}.",),
+        evidence=_states(case, view),
         settings=_autocast_setting(case, view),
     )

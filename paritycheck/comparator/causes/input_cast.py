@@ -4,7 +4,7 @@ from paritycheck.comparator.evidence.case import Case, compute_dtype
 from paritycheck.comparator.evidence.symptoms import Symptom, UnequalInput
 from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.dump.sites import input_name, is_timestep
-from paritycheck.numerics.casts import relate
+from paritycheck.numerics.casts import Relation, relate
 from paritycheck.numerics.dtypes import is_float, short
 from paritycheck.result import Finding
 
@@ -21,33 +21,36 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     if ours.shape != theirs.shape or (relation is None and (values or ours.dtype == theirs.dtype)):
         return None
     if values and relation:
-        summary = f"{case.show(*values)}. {relation.sentence(case.sides)}"
+        summary = f"{case.show(*values)}. {relation.sentence(case.who)}"
     else:
         summary = f"{case.both(short(ours.dtype), short(theirs.dtype))}. The values were not kept."
     policy = aligned_policy(view.pair.right)
     key = policy_key(view.pair.right, site)
     # A policy sets the dtype at the boundary. It cannot undo what was done to the value before.
     policy_helps = ours.dtype != theirs.dtype and is_float(ours.dtype) and key in policy
-    if not case.is_training:
-        fix = "Give both runs the same precision for this input, and for the encoder that makes it."
-    elif policy_helps:
-        fix = (
-            f"Pass {input_name(site)} to the trainer's DiT in {short(theirs.dtype)}, as the rollout does, with no "
-            "cast on "
-            f'the way. In a recipe or an InputDtypePolicy, set {key} to "{policy[key]}".'
-        )
-    else:
-        fix = "Pass the rollout's value as it is: remove this change from the path between the rollout and the DiT."
     arguments = ", ".join(f'{name}="{value}"' for name, value in policy.items())
+    helper = f"paritycheck.InputDtypePolicy({arguments}) gives a trainer's inputs the rollout's dtypes."
     return Finding(
         cause="input-cast",
         site=site,
         confidence="confirmed" if relation and relation.exact else "likely",
         summary=summary,
-        fix=fix,
-        evidence=(f"The rollout's inputs follow InputDtypePolicy({arguments}).",) if case.is_training else (),
+        fix=_fix(case, input_name(site), theirs.dtype if policy_helps else None, relation),
+        evidence=(helper,) * (case.is_training and policy_helps),
         settings=case.settings({f"policy.{key}": policy[key]} if policy_helps else {}),
     )
+
+
+def _fix(case: Case, name: str, dtype: str | None, relation: Relation | None) -> str:
+    """`dtype` is the rollout's, where the trainer has another."""
+    if not case.is_training:
+        return f"Give both runs the same precision for {name}, and for the encoder that makes it."
+    if dtype is not None:
+        return f"Pass {name} to the trainer's DiT in {short(dtype)}, as the rollout does, with no other cast."
+    # Either side could have applied a scale.
+    if relation is None or relation.kind == "rescaled" or not relation.exact:
+        return f"Pass the trainer's DiT the same {name} that the rollout's DiT got, in the same units and dtype."
+    return f"Remove the cast of {name} on its way to the {case.who[1 - relation.source]}'s DiT."
 
 
 def policy_key(row: DumpRow, site: str) -> str:

@@ -13,7 +13,7 @@ from paritycheck.comparator.evidence.symptoms import (
 from paritycheck.comparator.evidence.views import View
 from paritycheck.comparator.pairing.index import Match
 from paritycheck.comparator.pairing.rows import DumpRow
-from paritycheck.dump.sites import is_timestep
+from paritycheck.dump.sites import input_name, is_timestep
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.result import Finding
 
@@ -41,14 +41,14 @@ def _other_tensor(case: Case, view: View, index: int) -> Finding:
             f"{case.show(*values)}. No cast explains it; the relative distance is {relative_distance(*values):.2g}."
         )
     if is_timestep(site):
-        fix = f"Pass the timestep that the {case.sides[1]} used, and do not compute it again."
+        fix = f"Pass the {case.who[0]}'s DiT the timestep that the {case.who[1]} used, and do not compute it again."
     elif case.is_training:
         fix = (
-            "Replay the tensor that the rollout returned; if the trainer makes its own, "
-            "use the engine's encoder and precision."
+            f"Pass the trainer's DiT the same {input_name(site)} that the rollout's DiT got. If the trainer has to "
+            "make its own, give it the rollout's encoder and precision."
         )
     else:
-        fix = "Find what makes this input in each run: for cond, the text encoder, its precision and the tokenizer."
+        fix = "Make this input alike in both runs. For a prompt, check the tokenizer, the text encoder and its dtype."
     return Finding(
         cause="input-value",
         site=site,
@@ -77,7 +77,7 @@ def _ambiguous(case: Case, unpaired: Sequence[tuple[DumpRow, Match]]) -> Finding
         site=site,
         confidence="confirmed",
         summary=summary + (" This input is, bit for bit, another row's: rows are mixed up." if borrowed else ""),
-        fix=MIXED_UP if borrowed else f"Give the DiT the cond that the {case.sides[1]} used.",
+        fix=MIXED_UP if borrowed else f"Give the DiT the prompt's embeddings that the {case.who[1]} used.",
         evidence=(_where(row),),
     )
 

@@ -1,12 +1,12 @@
 """kernel: equal inputs and weights, and yet another output."""
 
-from paritycheck.comparator.evidence.case import Case
+from paritycheck.comparator.evidence.case import Case, autocast_fix
 from paritycheck.comparator.evidence.circumstances import Values, opening, root_evidence
 from paritycheck.comparator.evidence.roots import Root
 from paritycheck.comparator.evidence.symptoms import ModuleSettings, Symptom, UnequalRoot
 from paritycheck.comparator.evidence.views import ModulePair, View
 from paritycheck.comparator.matching.assembly import Assembled
-from paritycheck.dump.schema import Module
+from paritycheck.dump.schema import Module, as_number
 from paritycheck.result import Finding
 
 
@@ -23,15 +23,11 @@ def _other_rounding(case: Case, view: View, root: Root, values: Values) -> Findi
     """For a difference no larger than rounding, or of unknown size."""
     left, right = view.pair.left, view.pair.right
     sharded = [
-        (side, row.event)
-        for side, row in zip(case.sides, (left, right), strict=True)
-        if isinstance(row.event, Assembled)
+        (side, row.event) for side, row in zip(case.who, (left, right), strict=True) if isinstance(row.event, Assembled)
     ]
-    summary = (
-        f"{opening(view, root)}, "
-        f"{'by an amount that rounding could make' if values else 'and the values were not kept'}."
-    )
-    fix = "Use one implementation on both sides, or remove the differences listed here."
+    size = ", by an amount that rounding could make" if values else ". The dump has no values to say by how much"
+    summary = f"{opening(view, root)}{size}."
+    fix = "Use one implementation of this module on both sides, and the same settings."
     settings = {}
     if sharded and (
         root.unit.left.is_matmul or root.child or root.unit not in view.leaves or "TP" in root.unit.right.class_name
@@ -48,10 +44,7 @@ def _other_rounding(case: Case, view: View, root: Root, values: Values) -> Findi
             if axis in right.event.layout.parallel
         }
     elif (left.record.autocast is None) != (right.record.autocast is None):
-        fix = (
-            f"Turn the {case.sides[0]} autocast {'on' if right.record.autocast else 'off'}, "
-            f"as the {case.sides[1]} has it."
-        )
+        fix = autocast_fix(case, right)
         settings = {"autocast": str(right.record.autocast is not None).lower()}
     return Finding(
         cause="kernel",
@@ -76,11 +69,10 @@ def _other_settings(case: Case, unit: ModulePair) -> Finding | None:
     for name in ("eps", "approximate"):
         if name in ours and name in theirs and ours[name] != theirs[name]:
             summary = f"The module's {name} differs: {case.both(ours[name], theirs[name])}."
-            fix = f"Set {name} to {theirs[name]} in the {case.sides[0]} module."
+            fix = f"Set {name} to {theirs[name]} in the {case.who[0]}'s module, as the {case.who[1]} has it."
             return Finding(cause="kernel", site=unit.path, confidence="confirmed", summary=summary, fix=fix)
     return None
 
 
 def _epsilon(module: Module) -> float | None:
-    eps = module.settings.get("eps", module.settings.get("variance_epsilon"))
-    return float(eps) if isinstance(eps, int | float) else None
+    return as_number(module.settings.get("eps", module.settings.get("variance_epsilon")))

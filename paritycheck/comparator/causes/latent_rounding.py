@@ -26,7 +26,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         )
     elif relation is not None:
         summary, rounded, exact = (
-            f"The {what} is not the one stored. {relation.sentence(case.sides)}",
+            f"The {what} is not the one stored. {relation.sentence(case.who)}",
             True,
             relation.exact,
         )
@@ -41,6 +41,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         site=site,
         confidence="confirmed" if exact else "likely",
         summary=summary,
-        fix="Keep the trajectory's latents as the rollout returned them, and give the step that sample's own.",
+        fix=f"Give the {case.who[0]}'s step the very {'next ' * (site == NEXT)}latent that the {case.who[1]} went on "
+        "from in this sample. Store the trajectory after any rounding, and do not cast it again.",
         evidence=size_of(*values) if values else (),
     )

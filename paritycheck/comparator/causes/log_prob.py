@@ -24,9 +24,9 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     finite = [gap for gap in gaps if math.isfinite(gap.new - gap.expected)]
     if len(finite) < len(gaps):
         first = next(gap for gap in gaps if not math.isfinite(gap.new - gap.expected))
-        side = case.sides[math.isfinite(first.new)]
+        side = case.who[math.isfinite(first.new)]
         value = first.expected if math.isfinite(first.new) else first.new
-        how: str | None = f"The {side} log-prob is {'NaN' if math.isnan(value) else 'infinite'}, from finite tensors."
+        how: str | None = f"The {side}'s log-prob is {'NaN' if math.isnan(value) else 'infinite'}, from finite tensors."
         fix = (
             "Look for a std of zero, as at an ODE step or the last sigma, and for a log or a root of a negative number."
         )
@@ -41,7 +41,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         summary=f"{summary} {how or 'No constant, factor or sign explains it: look for another std or mean.'}",
         fix=fix,
         evidence=(
-            f"At step {first.pair.step} it is {first.new:.7g}, where the {case.sides[1]}'s formula gives "
+            f"At step {first.pair.step} it is {first.new:.7g}, where the {case.who[1]}'s formula gives "
             f"{first.expected:.7g}.",
         ),
     )
@@ -54,17 +54,17 @@ def _fits(gaps: Sequence[Unexplained], model: Callable[[Unexplained], float]) ->
 
 def _models(case: Case, gaps: Sequence[Unexplained]) -> Iterator[tuple[str, Callable[[Unexplained], float]]]:
     """Ways in which the left's log-prob may follow from the right's, the most particular first."""
-    ours, theirs = case.sides
-    yield f"The {ours} log-prob has the other sign.", lambda gap: -gap.expected
+    ours, theirs = case.who
+    yield f"The {ours}'s log-prob has the other sign.", lambda gap: -gap.expected
     constants: dict[str, Callable[[Unexplained], float]] = {"-log(sqrt(2*pi))": lambda gap: -HALF_LOG_2PI}
     if all(gap.std for gap in gaps):
         constants["-log(std)"] = lambda gap: -math.log(gap.std or 1)
         constants["-log(std) - log(sqrt(2*pi))"] = lambda gap: -math.log(gap.std or 1) - HALF_LOG_2PI
     for words, constant in constants.items():
         for side, sign in ((theirs, 1), (ours, -1)):
-            yield f"The {side} log-prob lacks the constant {words}.", _shifted(constant, sign)
+            yield f"The {side}'s log-prob lacks the constant {words}.", _shifted(constant, sign)
     for dtype in ("bfloat16", "float16"):
-        yield f"The {ours} log-prob is rounded to {short(dtype)}.", _rounded(dtype)
+        yield f"The {ours}'s log-prob is rounded to {short(dtype)}.", _rounded(dtype)
     if gaps[0].size:
         for summing, other, factor in ((ours, theirs, gaps[0].size), (theirs, ours, 1 / gaps[0].size)):
             words = f"The {summing} sums over the {gaps[0].size} elements, where the {other} takes their mean."
@@ -72,10 +72,13 @@ def _models(case: Case, gaps: Sequence[Unexplained]) -> Iterator[tuple[str, Call
     # Any one sample fits some constant and some factor.
     if len({gap.expected for gap in gaps}) > 1:
         offset = gaps[0].new - gaps[0].expected
-        yield f"The {ours} log-prob is the {theirs}'s plus the constant {offset:.5g}.", _shifted(lambda gap: offset, 1)
+        yield (
+            f"The {ours}'s log-prob is the {theirs}'s plus the constant {offset:.5g}.",
+            _shifted(lambda gap: offset, 1),
+        )
         if gaps[0].expected:
             factor = gaps[0].new / gaps[0].expected
-            yield f"The {ours} log-prob is the {theirs}'s times the factor {factor:.5g}.", _scaled(factor)
+            yield f"The {ours}'s log-prob is the {theirs}'s times the factor {factor:.5g}.", _scaled(factor)
     offsets = {gap.pair.step: gap.new - gap.expected for gap in gaps}
     if len({gap.expected for gap in gaps}) > len(offsets):
         step, offset = min(offsets.items())

@@ -5,7 +5,7 @@ from paritycheck.comparator.evidence.symptoms import Symptom, UnequalInput
 from paritycheck.dump.sites import is_timestep
 from paritycheck.result import Finding
 
-MIXED_UP = "Keep each sample's latents, timestep and cond together when rows are shuffled, split or gathered."
+MIXED_UP = "Keep each sample's latents, timestep and prompt together when rows are shuffled, split or gathered."
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -16,5 +16,6 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     if (site, ours.digest) not in case.right_inputs:
         return None
     whose = "step: the step index is off" if is_timestep(site) else "row: rows are mixed up"
-    summary = f"The {case.sides[0]} value is, bit for bit, that of another {case.sides[1]} {whose}."
-    return Finding(cause="input-value", site=site, confidence="confirmed", summary=summary, fix=MIXED_UP)
+    summary = f"The {case.who[0]}'s value is, bit for bit, that of another {case.sides[1]} {whose}."
+    fix = f"Give each latent the timestep of its own step. {MIXED_UP}" if is_timestep(site) else MIXED_UP
+    return Finding(cause="input-value", site=site, confidence="confirmed", summary=summary, fix=fix)

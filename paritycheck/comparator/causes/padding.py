@@ -18,7 +18,7 @@ from paritycheck.numerics.casts import overlap, relative_distance
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result import Confidence, Finding
 
-_FIX = "Give the DiT the cond at the length, and with the mask, that the {} used."
+_FIX = "Give the {}'s DiT the prompt's embedding with the length, the padding and the mask that the {} used."
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -54,7 +54,7 @@ def _other_padding(case: Case, view: View, index: int) -> Finding | None:
     if summary is None:
         return None
     confidence: Confidence = "confirmed" if confirmed else "likely"
-    return Finding(cause="padding", site=site, confidence=confidence, summary=summary, fix=_FIX.format(case.sides[1]))
+    return Finding(cause="padding", site=site, confidence=confidence, summary=summary, fix=_FIX.format(*case.who))
 
 
 def _close(left: np.ndarray, right: np.ndarray) -> bool:
@@ -65,12 +65,12 @@ def _close(left: np.ndarray, right: np.ndarray) -> bool:
 
 
 def _extra_length(case: Case, left: np.ndarray, right: np.ndarray) -> str | None:
-    longer = case.sides[0 if left.size > right.size else 1]
+    longer = case.who[0 if left.size > right.size else 1]
     for end, turn in (("right", np.asarray), ("left", np.flip)):
         ours, theirs, rest = overlap(turn(left), turn(right))
         if _close(ours, theirs):
             filling = "values" if np.any(widen(rest)) else "zeros"
-            return f"The shared part is equal; the {longer} tensor goes on with {filling} on the {end}."
+            return f"The shared part is equal; the {longer}'s tensor goes on with {filling} on the {end}."
     return None
 
 
@@ -99,7 +99,7 @@ def _lone_mask(case: Case, view: View) -> Finding | None:
             if mask is not None and len(np.unique(widen(mask))) > 1:
                 summary = f"Only the {case.sides[side]} call has this mask, so the other attends to the padding."
                 return Finding(
-                    cause="padding", site=site, confidence="likely", summary=summary, fix=_FIX.format(case.sides[1])
+                    cause="padding", site=site, confidence="likely", summary=summary, fix=_FIX.format(*case.who)
                 )
     return None
 

@@ -4,9 +4,8 @@ from paritycheck.comparator.evidence.case import Case
 from paritycheck.comparator.evidence.roots import Root
 from paritycheck.comparator.evidence.symptoms import ModuleSettings, Symptom, UnequalRoot
 from paritycheck.comparator.evidence.views import Half, ModulePair, View
+from paritycheck.dump.schema import as_number
 from paritycheck.result import Finding
-
-_FIX = "Set dropout to 0, LoRA's included, or put the model in eval mode; the engine never drops anything."
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -21,10 +20,11 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
 def _dropout(case: Case, unit: ModulePair) -> Finding | None:
     for side, half in enumerate((unit.left, unit.right)):
         if rate := _active_rate(half):
-            summary = f"Dropout is active in the {case.sides[side]} module, with p = {rate:g}."
+            summary = f"Dropout is active in the {case.who[side]}'s module, with p = {rate:g}."
+            fix = f"Call eval() on the {case.who[side]}'s model, or set its dropout and its lora_dropout to 0."
             settings = case.settings({"lora.dropout": "0"} if half.module and half.module.lora else {})
             return Finding(
-                cause="randomness", site=unit.path, confidence="confirmed", summary=summary, fix=_FIX, settings=settings
+                cause="randomness", site=unit.path, confidence="confirmed", summary=summary, fix=fix, settings=settings
             )
     return None
 
@@ -36,7 +36,7 @@ def _active_rate(half: Half) -> float:
         b = half.weights.get("lora_B")
         return lora.dropout if lora.state == "active" and not (b and b.facts.zero) and half.row.record.used_rng else 0.0
     rate = half.module.settings.get("p") if "Dropout" in half.class_name else None
-    return float(rate) if isinstance(rate, int | float) else 0.0
+    return as_number(rate) or 0.0
 
 
 def _other_draws(case: Case, view: View, root: Root) -> Finding | None:

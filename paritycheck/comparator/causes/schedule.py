@@ -16,7 +16,7 @@ from paritycheck.comparator.pairing.steps import StepPair, values_of
 from paritycheck.dump.sites import GUIDED, LOG_PROB, MEAN, SAMPLE, SIGMAS, STD, is_timestep
 from paritycheck.numerics.casts import relate, relative_distance
 from paritycheck.numerics.dtypes import short, widen
-from paritycheck.numerics.sde import std_formula
+from paritycheck.numerics.sde import std_formulas
 from paritycheck.result import Confidence, Finding
 
 _SETTINGS = {"sde_type": "step type", "noise_level": "noise level", "guidance_scale": "guidance scale"}
@@ -38,10 +38,14 @@ def _finding(site: str, summary: str, fix: str, confirmed: bool, evidence: tuple
     return Finding(cause="schedule", site=site, confidence=confidence, summary=summary, fix=fix, evidence=evidence)
 
 
+def _set(case: Case, name: str, value: object) -> str:
+    return f"Set {name} to {value} in the {case.who[0]}'s step, as the {case.who[1]} has it."
+
+
 def _settings(case: Case, step: StepPair) -> Finding:
     name, values = next(iter(other_settings(step).items()))
     summary = f"The {_SETTINGS.get(name, name)} is {case.both(*values)}."
-    fix = f"Give the {case.sides[0]} step the {case.sides[1]}'s {name}, {values[1]}."
+    fix = _set(case, name, values[1])
     if name == "guidance_scale":
         return Finding(cause="cfg", site=GUIDED, confidence="confirmed", summary=summary, fix=fix)
     if name == "log_prob_no_const":
@@ -59,14 +63,13 @@ def _sigmas(case: Case, step: StepPair) -> Finding:
         if np.array_equal(tables[0], tables[1]):
             summary += " The tables are equal, so the step index differs."
         elif (relation := relate(tables[0], tables[1])) is not None:
-            summary += f" {relation.sentence(case.sides)}"
+            summary += f" {relation.sentence(case.who)}"
         elif len(tables[0]) != len(tables[1]):
             summary += f" The tables have {case.both(len(tables[0]), len(tables[1]))} entries."
         elif shifts[0] and shifts[1] and abs(shifts[0] / shifts[1] - 1) > 0.005:
             summary += f" The fitted shift is {case.both(f'{shifts[0]:.3g}', f'{shifts[1]:.3g}')}."
-    return _finding(
-        SIGMAS, summary, "Use the sigmas that the rollout returned, in fp32, at the rollout's step index.", True
-    )
+    fix = f"Give the {case.who[0]}'s step the {case.who[1]}'s own sigmas, in fp32, and its index for this step."
+    return _finding(SIGMAS, summary, fix, True)
 
 
 def _timestep(case: Case, view: View, index: int) -> Finding | None:
@@ -87,7 +90,8 @@ def _timestep(case: Case, view: View, index: int) -> Finding | None:
     summary = (
         f"{case.show(*values)}. That fits another shift of the schedule: {case.both(f'{other:.3g}', f'{shift:.3g}')}."
     )
-    return _finding(site, summary, "Use the timesteps and sigmas that the rollout returned.", False)
+    fix = f"Give the {case.who[0]} the {case.who[1]}'s own timesteps and sigmas, and do not compute them again."
+    return _finding(site, summary, fix, False)
 
 
 def fit_shift(table: np.ndarray) -> float | None:
@@ -104,7 +108,7 @@ def fit_shift(table: np.ndarray) -> float | None:
 
 
 def _std(case: Case, step: StepPair) -> Finding:
-    fix = "Score the step with the rollout's step type, noise level and window of SDE steps."
+    fix = f"Give the {case.who[0]}'s step the {case.who[1]}'s type and noise level, and add noise at the same steps."
     theirs = step.right.event.layout.arguments
     if theirs.get("sde_type") == "ode":
         return _finding(
@@ -115,39 +119,54 @@ def _std(case: Case, step: StepPair) -> Finding:
         )
     for name, settings in other_settings(step).items():
         if name in ("sde_type", "noise_level"):
-            return _finding(STD, f"The {_SETTINGS[name]} is {case.both(*settings)}.", fix, True)
-    values, raw = step.values(STD), values_of(step.left, STD)
-    if values is None or raw is None or not values[0].size == values[1].size == 1:
+            return _finding(
+                STD, f"The {_SETTINGS[name]} is {case.both(*settings)}.", _set(case, name, settings[1]), True
+            )
+    values = step.values(STD)
+    if values is None or not values[0].size == values[1].size == 1:
         return _finding(STD, "The noise std differs.", fix, False)
     summary = f"The noise std is {case.both(*(f'{side[0]:.7g}' for side in values))}."
     level = theirs.get("noise_level")
     if isinstance(level, float) and step.sigmas is not None:
-        sigma, following = widen(step.sigmas).tolist()
-        formulas = [std_formula(float(std), level, sigma, following) for std in (raw[0], values[1][0])]
+        formulas = [_formula(case, step, side, level) for side in (0, 1)]
         if formulas[0] and formulas[0] != formulas[1]:
-            summary += f" The {case.sides[0]} std is that of {formulas[0]}"
-            summary += f", and the {case.sides[1]}'s that of {formulas[1]}." if formulas[1] else "."
+            summary += f" The {case.who[0]}'s std is that of {formulas[0]}"
+            summary += f", and the {case.who[1]}'s that of {formulas[1]}." if formulas[1] else "."
+            if formulas[1]:
+                fix = f"Give the {case.who[0]}'s step the {case.who[1]}'s formula: {formulas[1]}."
             if all(str(formula).startswith("Flow-SDE") for formula in formulas):
-                fix = (
-                    f"Use the {case.sides[1]}'s value in the place of sigma where sigma is 1; it is often called "
-                    "sigma_max."
-                )
+                fix += " What stands in for a sigma of 1 is often called sigma_max."
             return _finding(STD, summary, fix, all(formulas))
         if theirs.get("sde_type", "sde") == "sde" and values[1][0] and relative_distance(*values) > 1e-4:
             summary += f" That fits a noise level of {level * values[0][0] / values[1][0]:.3g} against {level:g}."
     return _finding(STD, summary, fix, False)
 
 
+def _formula(case: Case, step: StepPair, side: int, level: float) -> str | None:
+    """At a sigma of 1, Flow-SDE's std can be the noise level itself, so a later step settles which formula it is."""
+
+    def fitting(pair: StepPair) -> dict[str, str]:
+        std = values_of((pair.left, pair.right)[side], STD)
+        if std is None or std.size != 1 or pair.sigmas is None:
+            return {}
+        return std_formulas(float(std[0]), level, *widen(pair.sigmas).tolist())
+
+    found = fitting(step)
+    later = next((fits for pair in case.judgement.step_pairs if pair.step > step.step and (fits := fitting(pair))), {})
+    name = next((name for name in found if name in later), next(iter(found), None))
+    return name and f"{name}, {found[name]}"
+
+
 def _mean(case: Case, step: StepPair) -> Finding:
     values = step.values(MEAN)
-    fix = "Compute the mean in fp32, outside autocast, with the rollout's formula and its order of operations."
+    fix = f"Compute the mean in fp32, outside autocast, with the {case.who[1]}'s formula and its order of operations."
     if values is None or values[0].size != values[1].size:
         return _finding(MEAN, "The step's inputs are equal, and its mean differs.", fix, False)
     relation, half = relate(*values), held_in_half(values[0])
     if relation is not None:
-        return _finding(MEAN, f"The step's inputs are equal. {relation.sentence(case.sides)}", fix, relation.exact)
+        return _finding(MEAN, f"The step's inputs are equal. {relation.sentence(case.who)}", fix, relation.exact)
     if half is not None and held_in_half(values[1]) is None:
-        how = f"the {case.sides[0]} mean was computed in {short(half)}"
+        how = f"the {case.who[0]}'s mean was computed in {short(half)}"
     elif relative_distance(*values) <= rounding_level("float32"):
         how = "the mean differs by fp32 rounding: the formula has another order of operations"
     else:

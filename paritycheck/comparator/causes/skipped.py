@@ -29,7 +29,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         return None
     side, paths = _skips[view][around]
     row = (view.pair.left, view.pair.right)[side]
-    name, rename = case.sides[side], view.plan.renames[side]
+    name, rename = case.who[side], view.plan.renames[side]
     steps: dict[bool, set[int]] = defaultdict(set)
     for group in case.judgement.matching.groups:
         ran = paths[0] in _modules_run((group.pairs[0].left, group.pairs[0].right)[side].event.table, rename)
@@ -40,7 +40,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         cause="skipped",
         site=around or paths[0],
         confidence="confirmed" if caches or paths[0] in _ever_run(case, view, side) else "likely",
-        summary=f"The {name} did not run {named} at {_steps(steps[False])}, and the {case.sides[1 - side]} did.",
+        summary=f"The {name} did not run {named} at {_steps(steps[False])}, and the {case.who[1 - side]} did.",
         fix=" ".join(cache.fix for cache in caches)
         or f"Turn off whatever reuses or skips blocks in the {name}, such as cache-dit or TeaCache.",
         evidence=(f"The {name} did run them at {_steps(steps[True])}.",) * bool(steps[True]),

@@ -28,7 +28,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         site=site,
         confidence="confirmed" if exact else "likely",
         summary=f"{where} has the same tokens on both sides{'' if exact else ', to within rounding'}, {how}.",
-        fix=f"Join or lay out the tokens in the {case.sides[1]}'s order. If the order is undone later, and the DiT's "
+        fix=f"Join or lay out the tokens in the {case.who[1]}'s order. If the order is undone later, and the DiT's "
         "output is equal, list this site under `incomparable` in a family file.",
     )
 
@@ -48,7 +48,7 @@ def _reordering(case: Case, left: np.ndarray, right: np.ndarray) -> tuple[str, b
         ours, theirs = (np.moveaxis(one, axis, 0).reshape(one.shape[axis], -1) for one in (left, right))
         start = int(np.argmin(np.abs(widen(ours) - widen(theirs[:1])).sum(axis=1)))
         if start and within_rounding(rolled := np.roll(ours, -start, axis=0), theirs):
-            how = f"but the {case.sides[0]}'s first {start} of {len(ours)} come last in the {case.sides[1]}"
+            how = f"but the {case.who[0]}'s first {start} of {len(ours)} come last in the {case.who[1]}"
             return how, same_bits(rolled, theirs)
     tokens = [sorted(token.tobytes() for token in one.reshape(-1, one.shape[-1])) for one in (left, right)]
     return ("in another order", True) if left.dtype == right.dtype and tokens[0] == tokens[1] else None

@@ -37,7 +37,7 @@ def beyond_rounding(case: Case, view: View, root: Root, values: tuple[np.ndarray
         cause="unknown",
         site=root.site,
         confidence="likely",
-        summary=f"{opening(view, root)} {size}" + (f" {relation.sentence(case.sides)}" if relation else ""),
+        summary=f"{opening(view, root)} {size}" + (f" {relation.sentence(case.who)}" if relation else ""),
         fix=f"Compare the two implementations of {where}, and any hooks on it."
         + (
             f" `dump --ops {root.unit.path}` names the first operator that differs."

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from paritycheck.dump.sites import (
+    in_any_block,
     is_input,
     is_step,
 )
@@ -57,6 +58,5 @@ def _identity(finding: Finding) -> tuple:
         return finding.cause, *finding.settings
     if finding.cause in ("kernel", "unknown", "compute-dtype"):
         # The same module in every block is one finding, and a recorded setting is not merged into a guess.
-        kind = tuple(part for part in finding.site.split(".") if not part.isdigit())
-        return finding.cause, finding.may_be_rounding, kind
+        return finding.cause, finding.may_be_rounding, in_any_block(finding.site)
     return finding.cause, finding.fix.partition(".")[0] if finding.cause == "weight-cast" else ""

@@ -16,9 +16,9 @@ from paritycheck.dump.schema import RECIPE_FILE
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.distances import measure
 from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, short, widen
-from paritycheck.result import LogProb
+from paritycheck.result.log_probs import LogProb
 
-_ULP_BINS = ("1", "2", "4", "16", "256")
+_ULP_BINS = ("by 1", "by 2", "by up to 4", "by up to 16", "by up to 256", "by more than 256")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Case:
     def is_training(self) -> bool:
         """The left is a trainer, which a recipe's settings can change."""
         return self.sides[0] == "train"
+
+    @property
+    def who(self) -> tuple[str, str]:
+        """The sides as a sentence names them."""
+        return ("trainer", "rollout") if self.is_training else ("left run", "right run")
 
     def settings(self, changes: dict[str, str]) -> dict[str, str]:
         return changes if self.is_training else {}
@@ -87,6 +92,12 @@ def compute_dtype(row: DumpRow) -> str | None:
     return row.record.autocast or weight_dtype(row)
 
 
+def autocast_fix(case: Case, right: DumpRow) -> str:
+    dtype = right.record.autocast
+    how = f"under torch.autocast with dtype=torch.{dtype}" if dtype else "with autocast off"
+    return f"Run the {case.who[0]}'s DiT {how}, as the {case.who[1]} does."
+
+
 def weight_dtype(row: DumpRow) -> str | None:
     weights = row.event.folder.weights(row.record.weights)
     dtypes = Counter(w.dtype for w in weights if w.name == "weight" and len(w.shape) > 1 and is_float(w.dtype))
@@ -97,10 +108,9 @@ def size_of(left: np.ndarray, right: np.ndarray) -> tuple[str, ...]:
     if left.shape != right.shape:
         return ()
     difference = measure(left, right)
-    bins = [f"{count} within {limit}" for count, limit in zip(difference.ulps, _ULP_BINS, strict=False) if count]
-    bins += [f"{count} beyond" for count in difference.ulps[len(_ULP_BINS) :] if count]
-    size = f"{difference.count} of {difference.elements} elements differ, by at most {difference.max_abs:.3g}"
-    return (size + (f"; in ULPs, {', '.join(bins)}." if bins else "."),)
+    bins = [f"{count} {words}" for count, words in zip(difference.ulps, _ULP_BINS, strict=False) if count]
+    size = f"{difference.count} of {difference.elements} elements differ, by at most {difference.max_abs:.3g}."
+    return (size + f" In steps of the last bit (ULPs): {', '.join(bins)}." * bool(bins),)
 
 
 def rounding_level(*dtypes: str | None) -> float:

@@ -15,7 +15,7 @@ from paritycheck.dump.sites import DRAWN, GUIDED, MEAN, NEXT, OUTPUT
 from paritycheck.numerics.casts import least_squares
 from paritycheck.numerics.dtypes import widen
 from paritycheck.numerics.sde import Density, mean_slope
-from paritycheck.result import Gap, LogProb, StepGap
+from paritycheck.result.log_probs import Gap, LogProb, StepGap
 
 
 @dataclass
@@ -29,8 +29,6 @@ class _Sample:
     model: float | None = None
     latent: float | None = None
     formula: float | None = None
-    # The trainer scored another next latent, which is a finding and no rounding.
-    other_latent: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,9 @@ def observed(step_pairs: Sequence[StepPair], faulty: Collection[StepPair], clip_
             else:
                 scored = scored if scored is not None and scored.size == mean.size else engine.stored
                 samples.append(_sample(pair.step, engine, guided, mean, scored, new))
-                samples[-1].other_latent = NEXT in pair.unequal
+                # Another next latent is a finding, and no rounding.
+                if NEXT in pair.unequal:
+                    samples[-1].latent = None
         return _summary(samples, clip_range, derived=False)
 
 
@@ -161,7 +161,7 @@ def _gap(samples: list[_Sample], clip_range: float) -> Gap:
         return float(reduce(np.abs(known))) if known else None
 
     gaps = np.array([sample.gap for sample in samples])
-    rounding = [sample.latent for sample in samples if sample.latent is not None and not sample.other_latent]
+    rounding = [sample.latent for sample in samples if sample.latent is not None]
     ratios = np.abs(np.expm1(gaps))
     largest, scale = over("output_max", np.max), over("output_scale", np.max)
     return Gap(

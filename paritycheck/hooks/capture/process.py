@@ -29,7 +29,7 @@ def describe(settings: Settings) -> Process:
         pid=os.getpid(),
         parent_pid=os.getppid(),
         # A file name that is not UTF-8 reaches Python as surrogates, which JSON cannot hold.
-        command=tuple(word.encode(errors="replace").decode() for word in sys.orig_argv),
+        command=tuple(word.encode(errors="replace").decode() for word in _command()),
         started=time.time_ns(),
         libraries={"python": sys.version.split()[0], "torch": str(torch.__version__)},
         values=settings.values,
@@ -39,6 +39,12 @@ def describe(settings: Settings) -> Process:
         world_size=world_size,
         job=job,
     )
+
+
+def _command() -> list[str]:
+    """A child of multiprocessing is started with that library's code, and is then given its parent's arguments."""
+    is_child = any(word.startswith("from multiprocessing.") for word in sys.orig_argv)
+    return [*sys.orig_argv[:1], *sys.argv] if is_child and sys.argv[:1] != ["-c"] else sys.orig_argv
 
 
 def libraries(device: torch.device) -> dict[str, str]:

@@ -45,10 +45,11 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         cause="lora-merge",
         site=unit.path,
         confidence="confirmed" if confirmed else "likely",
-        summary=f"The {case.sides[side]} layer {verb} merged the adapter into its weight; "
-        f"the {case.sides[1 - side]} layer "
+        summary=f"The {case.who[side]}'s layer {verb} merged the adapter into its weight; "
+        f"the {case.who[1 - side]}'s layer "
         "adds it to the output. The two round differently once B is not zero.",
-        fix='Keep the adapter unmerged on both sides: in sglang, merge_mode="dynamic" with quality="exact".',
+        fix=f"Keep the adapter unmerged in the {case.who[side]}. In sglang that is "
+        'merge_mode="dynamic" with quality="exact"; with PEFT, call neither merge_adapter nor merge_and_unload.',
         evidence=evidence,
         settings=case.settings({"lora.sync": "dynamic"}),
         capture=None if evidence else case.capture,

@@ -27,10 +27,10 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         site=unit.path,
         confidence="confirmed",
         summary=(
-            f"The {case.sides[has]} layer applies a LoRA adapter, "
-            f"and the {case.sides[1 - has]} layer has none. {extent}"
+            f"The {case.who[has]}'s layer applies a LoRA adapter, "
+            f"and the {case.who[1 - has]}'s layer has none. {extent}"
         ).strip(),
-        fix=f"Load the adapter into the {case.sides[1 - has]} model, and check that every target module is bound.",
+        fix=f"Load the adapter into the {case.who[1 - has]}'s model, and into each of its target_modules.",
         settings=case.settings({"lora.sync": "dynamic"} if has == 0 else {}),
     )
 
@@ -47,8 +47,8 @@ def _zero_on_one_side(case: Case, unit: ModulePair) -> Finding | None:
                 cause="lora-missing",
                 site=unit.path,
                 confidence="confirmed",
-                summary=f"The {case.sides[zero[1]]} {name} is all zeros, so its adapter does nothing in this layer.",
-                fix=f"Load the adapter into the {case.sides[zero[1]]} model, and check that the sync sends {name} "
+                summary=f"The {case.who[zero[1]]}'s {name} is all zeros, so its adapter does nothing in this layer.",
+                fix=f"Load the adapter into the {case.who[zero[1]]}'s model, and check that the sync sends {name} "
                 "of every target module, under the name that the receiver expects.",
             )
     return None

@@ -32,14 +32,14 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
             level = rounding_level(*(half.weights["lora_B"].facts.dtype for half in (unit.left, unit.right)))
             if not (ratio != 0 and abs(ratio - 1) > level and relative_distance(left, ratio * widen(right)) <= level):
                 return None
-            summary = (
-                f"The {case.sides[0]} update is {ratio:.4g} times the {case.sides[1]}'s, by a fit of scale * B @ A."
-            )
+            summary = f"The {case.who[0]}'s update is {ratio:.4g} times the {case.who[1]}'s, by a fit of scale * B @ A."
+    fix = f"Set the adapter's scale, lora_alpha / r times any strength, to {ours.scale:g} in the {case.who[1]}."
+    hint = "An adapter that is sent without its config loses its alpha."
     return Finding(
         cause="lora-scale",
         site=unit.path,
         confidence="confirmed" if same_factors else "likely",
         summary=summary,
-        fix="Use one alpha / rank and one strength on both sides. An adapter sent without its config loses its alpha.",
+        fix=f"{fix} {hint if same_factors else 'Send A and B as they are, with no scale multiplied in.'}",
         evidence=(f"Rank: {case.both(ours.rank, theirs.rank)}.",),
     )

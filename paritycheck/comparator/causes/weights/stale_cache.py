@@ -34,7 +34,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
             cause="stale-cache",
             site=unit.path,
             confidence="confirmed" if confirmed else "likely",
-            summary=f"The parameters are equal, and the {case.sides[side]} forward used older ones. {evidence}",
+            summary=f"The parameters are equal, and the {case.who[side]}'s forward used older ones. {evidence}",
             fix=_FIX if half.autocast else "Clear whatever keeps a copy of these weights whenever they change.",
         )
     return None

@@ -20,16 +20,14 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     view, unit = symptom.view, symptom.unit
     held = unit.left.weights[name], unit.right.weights[name]
     values = load_both((held[0].tensor, held[1].tensor))
-    fix = f"Load the same checkpoint on both sides, and check that the sync sends and binds {name} of this module."
+    fix = f"Load the same checkpoint on both sides, and check that the sync reaches the {name} of this module."
     if story := (_from_the_past if case.is_training else _parted)(case, unit, name):
         summary, fix = story
     elif held[0].facts.zero != held[1].facts.zero:
-        summary = f"The {case.sides[int(held[1].facts.zero)]} {name} is all zeros, and the other is not."
+        summary = f"The {case.who[int(held[1].facts.zero)]}'s {name} is all zeros, and the other is not."
     elif (owner := _owner(view, unit, name)) is not None:
-        summary = (
-            f"The {case.sides[1]} {name} is the one that the {case.sides[0]} has at {owner}: tensors are permuted."
-        )
-        fix = "Check the mapping from names to tensors in the sync or the loader."
+        summary = f"The {case.who[1]}'s {name} is the one that the {case.who[0]} has at {owner}: tensors are permuted."
+        fix = "Check the mapping from names to tensors in the weight sync or the loader."
     elif values is not None:
         summary = f"Its {name} differs by {relative_distance(*values):.2g} of its norm, and no cast explains it."
     else:
@@ -49,20 +47,20 @@ def _from_the_past(case: Case, unit: ModulePair, name: str) -> tuple[str, str] |
     train, rollout = unit.left.row, unit.right.row
     ours, theirs = unit.left.weights[name].facts, unit.right.weights[name].facts
     had_theirs, had_ours = last_held(train, ours, theirs), last_held(rollout, theirs, ours)
-    by_rollout = f"The rollout last held the train's values {when(had_ours)}." if had_ours else ""
+    by_rollout = f"The rollout last held the trainer's values {when(had_ours)}." if had_ours else ""
     if had_theirs is None:
         return (
-            (f"The rollout {name} has changed away from the train's. {by_rollout}", _RESTORE.format("rollout"))
+            (f"The rollout's {name} has changed away from the trainer's. {by_rollout}", _RESTORE.format("rollout"))
             if had_ours
             else None
         )
-    by_train = f"The train last held the rollout's values {when(had_theirs)}."
+    by_train = f"The trainer last held the rollout's values {when(had_theirs)}."
     if updates := updates_between(had_theirs, train):
-        summary = f"The rollout {name} is stale: the train has made {updates} update(s) since it had it. {by_train}"
+        summary = f"The rollout's {name} is stale: the trainer has made {updates} update(s) since it had it. {by_train}"
         fix = "The weight sync did not reach this tensor. Check that it is sent, accepted, and not served from a cache."
         return f"{summary} {by_rollout}".strip(), fix
-    summary = f"The train {name} has changed with no update, so one side has what a swap left. {by_train}"
-    return f"{summary} {by_rollout or 'The rollout never held those of the train.'}", _RESTORE.format("sync or pass")
+    summary = f"The trainer's {name} has changed with no update, so one side has what a swap left. {by_train}"
+    return f"{summary} {by_rollout or 'The rollout never held those of the trainer.'}", _RESTORE.format("sync or pass")
 
 
 def _parted(case: Case, unit: ModulePair, name: str) -> tuple[str, str] | None:
@@ -76,7 +74,7 @@ def _parted(case: Case, unit: ModulePair, name: str) -> tuple[str, str] | None:
     if call is None:
         return None
     return (
-        f"Both runs had the same {name} until the {case.sides[0]} model was {when(call)}. All that was recorded up to "
+        f"Both runs had the same {name} until the {case.who[0]} was {when(call)}. All that was recorded up to "
         "then is equal, so the difference came with the update or the sync that followed.",
         "Compare what enters that update: the loss, the advantages, the optimizer's settings and the library versions.",
     )
