@@ -221,7 +221,9 @@ def plain(rng, scratch):
     path.write_bytes(damage_bytes(rng, path.read_bytes()))
     result = paritycheck.compare(whole, path)
     if result.verdict == "parity":
-        read = safetensors.numpy.load_file(path) if path.suffix == ".safetensors" else np.load(path)
+        # A zip file may have other bytes before it, though np.load then takes it for a pickle.
+        readers = {".safetensors": safetensors.numpy.load_file, ".npy": np.load, ".npz": np.lib.npyio.NpzFile}
+        read = readers[path.suffix](path)
         assert (read if path.suffix == ".npy" else read["x"]).tobytes() == values.tobytes()
     return result
 

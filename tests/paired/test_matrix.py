@@ -28,7 +28,7 @@ STOCK_DIVERGENCE = {
 def cases():
     for family in STOCK_DIVERGENCE:
         for dtype in ("fp32", "bf16", "fp16"):
-            quick = (family, dtype) == ("ltx2", "bf16")
+            quick = family in ("ltx2", "qwen-image") and dtype == "bf16"
             yield pytest.param(family, dtype, marks=() if quick else pytest.mark.extended)
 
 
