@@ -30,18 +30,18 @@ def faults(case: Case, readings: Sequence[Reading]) -> Iterator[Finding]:
 
 
 def _fault(case: Case, reading: Reading, excess: Excess) -> Finding:
-    side, other = case.sides[excess.side], case.sides[1 - excess.side]
+    side, other = case.who[excess.side], case.who[1 - excess.side]
     site = reading.owner or (sites.OUTPUT if sites.is_output(reading.site) else MODEL)
     if reading.skipped is not None:
         return Finding(
             cause="skipped",
             site=reading.skipped,
             confidence="confirmed",
-            summary=f"The {side} side left this module out: its input came through unchanged, at {reading.site}.",
-            fix=f"Run it on the {side} side too. Look for a cache or a rule that skips layers.",
+            summary=f"The {side} left this module out: its input came through unchanged, at {reading.site}.",
+            fix=f"Run it in the {side} too. Look for a cache or a rule that skips layers.",
         )
     given = sites.argument_name(reading.site) != reading.site
-    what = f"What the {side} module computes for {reading.site}" if given else f"The {side} output"
+    what = f"What the {side}'s module computes for {reading.site}" if given else f"The {side}'s output"
     what += "" if given or reading.site == site else f" {reading.site}"
     summary = f"{what} {_size(excess, other)}."
     errors = case.both(*(f"{error:.2%}" if error > 1e-4 else f"{error:.1e}" for error in reading.sizes.errors))
@@ -58,7 +58,7 @@ def _fault(case: Case, reading: Reading, excess: Excess) -> Finding:
             site=site,
             confidence="likely",
             summary=f"{summary} It amplifies the rounding of {argument}: {case.both(f'{left:.8g}', f'{right:.8g}')}.",
-            fix=f"Keep that value in fp32 on the {side} side until it is embedded, or round it alike on both.",
+            fix=f"Keep that value in fp32 in the {side} until it is embedded, or round it alike on both.",
             evidence=tuple(evidence),
         )
     where = reading.owner or "the DiT's forward"
@@ -78,7 +78,7 @@ def _size(excess: Excess, other: str) -> str:
     if excess.test == "integer":
         return "holds other whole numbers"
     times = f"{excess.ratio:.2g}" if excess.ratio < 100 else f"{excess.ratio:,.0f}"
-    against = f"{times} times the {'trainer' if other == 'train' else other + ' side'}'s own error"
+    against = f"{times} times the {other}'s own error"
     if excess.index is not None:
         return f"is off by {_share(excess.size)} in {excess.test} {excess.index}; {against}"
     if excess.gain is None:

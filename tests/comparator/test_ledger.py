@@ -102,11 +102,11 @@ def test_shared_noise_is_no_second_branch(tmp_path, tapped):
 # ---- The log-prob and the step's settings
 
 LOG_PROB_FAULTS = {
-    "lp_nan": "The train log-prob is NaN",
+    "lp_nan": "The trainer's log-prob is NaN",
     "lp_sign": "has the other sign",
     "lp_factor": "times the factor 2.",
     "lp_offset": "plus the constant 0.25.",
-    "lp_sum": "The train sums over the 256 elements",
+    "lp_sum": "The trainer sums over the 256 elements",
     "lp_half": "rounded to bf16",
 }
 
@@ -124,7 +124,7 @@ def test_a_missing_constant_is_named_and_not_recorded(tmp_path, rounded):
     dumps, _ = dump_pair(tmp_path, f"logprob-const+{rounded}")
     result = judged(*dumps)
     assert (result.verdict, causes(result)) == ("mismatch", ["log-prob"])
-    assert "The rollout log-prob lacks the constant -log(std) - log(sqrt(2*pi))." in result.findings[0].summary
+    assert "The rollout's log-prob lacks the constant -log(std) - log(sqrt(2*pi))." in result.findings[0].summary
     with pytest.raises(InputError, match=r"nothing was recorded, since the run fails parity at step\.log_prob"):
         record(*dumps, standard=tmp_path / "standard.json")
     assert not (tmp_path / "standard.json").exists()

@@ -55,7 +55,7 @@ def test_a_timestep_that_the_trainer_does_not_round(sd3):
     [
         (("rollout.args.guidance_scale=6", "rollout.count=1"), "", "cfg", "step.model_output", "g = 6"),
         (("rollout.args.lora_scale=0.5",), "", "lora-scale", QUERY, "train 2, rollout 1"),
-        (("rollout.args.lora_scale=0",), "", "lora-missing", QUERY, "the rollout layer has none"),
+        (("rollout.args.lora_scale=0",), "", "lora-missing", QUERY, "the rollout's layer has none"),
         ((), "no-key-adapter", "lora-missing", "transformer_blocks.1.attn.to_k", "partly bound"),
         ((), "stale", "weight-value", QUERY, "lora_B is stale"),
         (

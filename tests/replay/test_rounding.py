@@ -146,7 +146,7 @@ def test_a_bias_far_below_one_ulp_is_found(tmp_path):
 
 def test_a_fault_is_given_its_size_and_its_side(tmp_path):
     finding = first_finding(Lab(*USUAL, dtype=torch.float16), tmp_path, gain(f"{BLOCK}.ff"), "train")
-    assert finding.summary.startswith("The train output is 1.0% too large; ")
+    assert finding.summary.startswith("The trainer's output is 1.0% too large; ")
 
 
 def test_an_fp32_run_is_held_to_fp32(tmp_path):
