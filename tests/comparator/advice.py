@@ -54,7 +54,7 @@ def remove_cast(lab, site, name, who):
 @on(r"Give the trainer's DiT the prompt's embedding with the length()")
 @on(r"Give the trainer the rollout's own (timestep)s")
 @on(r"Give each latent the (timestep) of its own step")
-@on(r"lay out the tokens in the rollout's order()")
+@on(r"lay out the (?:tokens|latent) in the rollout's order()")
 def pass_the_same(lab, site, name):
     name = name or site.removeprefix("input.")
     assert site == f"input.{name}"
@@ -94,6 +94,12 @@ def run_every_block(lab, site, who):
     del side_named(lab, who).module(site).forward
 
 
+@on(r"Clear whatever keeps a copy of these weights")
+def drop_copies(lab, site):
+    for module in (module for side in (lab.train, lab.rollout) for module in side.module(site).modules()):
+        vars(module).pop("forward", None)
+
+
 @on(r"Set eps to (\S+) in the trainer's module")
 def set_eps(lab, site, eps):
     lab.train.module(site).eps = float(eps)
@@ -111,6 +117,11 @@ def set_batch(lab, site, rows, branches):
 
 
 # Weights and adapters
+
+
+@on(r"Give the trainer's forward this parameter in (\w+),")
+def hold_in_dtype(lab, site, dtype):
+    lab.train.module(site).to(DTYPES[dtype])
 
 
 @on(rf"Load or send this parameter to the {SIDE} with no cast")

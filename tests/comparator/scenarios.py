@@ -3,6 +3,7 @@
 import copy
 import gc
 import importlib
+import itertools
 import multiprocessing
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import paritycheck
 from tests.comparator.lab import Lab, sigma_table
 
 BLOCK, LATER = "transformer_blocks.0", "transformer_blocks.1"
+ISLAND = "time_text_embed.timestep_embedder.linear_1"
 SCENARIOS = {}
 
 
@@ -77,6 +79,7 @@ edit("cond_padded_in_rollout", "rollout", "encoder_hidden_states", lambda x: fun
 edit("cond_in_another_order", "train", "encoder_hidden_states", lambda x: x.roll(2, 1))
 edit("pooled_harmless", "train", "pooled_projections", lambda x: x.bfloat16())
 edit("latents_scaled", "train", "hidden_states", lambda x: x * 1.5305)
+edit("latents_transposed", "train", "hidden_states", lambda x: x.transpose(-1, -2).contiguous())
 edit("latents_fp8", "train", "hidden_states", lambda x: x.to(torch.float8_e4m3fn).to(x.dtype))
 
 setting("other_dtype", "train", dtype=torch.float16)
@@ -261,7 +264,7 @@ def batches_sum_in_halves(lab):
     """Which real kernels depend on the batch varies with the CPU. This one always does."""
     lab.train.batch = 2
     for side in (lab.train, lab.rollout):
-        linear = side.module("time_text_embed.timestep_embedder.linear_1")
+        linear = side.module(ISLAND)
         linear.forward = lambda x, linear=linear: in_parts(linear, x, len(x))
 
 
@@ -277,6 +280,34 @@ def block_cache(lab):
         return type(block).forward(block, hidden_states, encoder_hidden_states, **others)
 
     block.forward = forward
+
+
+@scenario
+def feed_forward_skipped(lab):
+    """Its layers lie in a list, which is never called. The trainer leaves them out of every other call."""
+    layer, runs = lab.train.module(f"{LATER}.ff"), itertools.cycle([True, False])
+    layer.forward = lambda x: type(layer).forward(layer, x) if next(runs) else torch.zeros_like(x).bfloat16()
+
+
+@scenario
+def island_in_the_trainer(lab):
+    """The trainer keeps a layer and its weights in fp32, where the rollout has both in bf16."""
+    linear = lab.train.module(ISLAND)
+
+    def forward(x):
+        with torch.autocast("cpu", enabled=False):
+            return functional.linear(x.float(), linear.weight, linear.bias)
+
+    linear.forward = forward
+    lab.rollout.module(ISLAND).bfloat16()
+
+
+@scenario
+def adapter_copied_once(lab):
+    lab.rollouts = 2
+    layer = lab.rollout.module(f"{BLOCK}.attn.to_q")
+    kept = layer.lora_B["default"].weight.detach().clone()
+    layer.lora_B["default"].forward = lambda x: functional.linear(x, kept)
 
 
 @scenario

@@ -10,6 +10,7 @@ from paritycheck.report.terminal import render
 from tests.support import ROOT
 
 BLOCK, LATER = "transformer_blocks.0", "transformer_blocks.1"
+ISLAND = "time_text_embed.timestep_embedder.linear_1"
 COND, TIMESTEP, LATENT = "input.encoder_hidden_states", "input.timestep", "input.hidden_states"
 
 # scenario: cause, site, confidence, and words that the finding must have
@@ -67,10 +68,13 @@ FAULTS = {
     "log_prob_without_constants": ("log-prob", "step.log_prob", "confirmed", "rollout's log-prob lacks the constant"),
     "weight_transposed": ("weight-layout", f"{LATER}.attn.to_out.0", "confirmed", "transposed"),
     "cond_in_another_order": ("token-order", COND, "confirmed", "same tokens"),
+    "feed_forward_skipped": ("skipped", f"{LATER}.ff", "confirmed", "The trainer did not run"),
+    "adapter_copied_once": ("stale-cache", f"{BLOCK}.attn.to_q", "likely", "one side's forward used older ones"),
     "block_cache": ("skipped", BLOCK, "confirmed", "at step 2"),
 }
 
 STACKED = {
+    "island_in_the_trainer": [("weight-cast", ISLAND), ("compute-dtype", ISLAND)],
     "stacked_cast_scale_cfg": [
         ("input-cast", TIMESTEP),
         ("lora-scale", f"{LATER}.attn.to_v"),
@@ -121,6 +125,15 @@ def test_no_waivers_are_offered_that_would_leave_a_mismatch(judged):
     unequal = [site for site in result.sites if site.fails]
     assert "[[waivers]]" not in render(replace(result, tightest=result.tightest[:1]))
     assert "[[waivers]]" in render(replace(result, tightest=result.tightest[:1], sites=tuple(unequal[-1:])))
+
+
+def test_latents_in_another_order_are_named_though_no_row_pairs(judged):
+    result = judged("latents_transposed")
+    assert (result.verdict, [(one.cause, one.site) for one in result.findings]) == (
+        "inconclusive",
+        [("token-order", LATENT)],
+    )
+    assert judged("fresh_noise").findings == ()
 
 
 def test_another_next_latent_is_not_called_rounding(judged):

@@ -38,7 +38,7 @@ def mended(scenario, findings, out):
     return paritycheck.compare(out)
 
 
-@pytest.mark.parametrize("name", [*FAULTS, *STACKED, "batches_sum_in_halves"])
+@pytest.mark.parametrize("name", [*FAULTS, *STACKED, "batches_sum_in_halves", "latents_transposed"])
 def test_following_the_fixes_reaches_parity(judged, name, tmp_path):
     findings = judged(name).findings
     assert findings and (name != "batches_sum_in_halves" or findings[0].cause == "batch-shape")

@@ -88,6 +88,11 @@ def test_blocks_left_out_at_some_steps(judge, values):
     assert "The rollout did run them at steps 0, 2." in result.findings[0].evidence
 
 
+def test_all_blocks_left_out_at_some_steps(judge):
+    result = judge(lambda dit: setattr(dit, "chosen", lambda step: [] if step % 2 else dit.blocks))
+    assert found(result) == [("skipped", "blocks.0", "confirmed")]
+
+
 def test_a_block_that_reuses_its_residual(judge):
     def plant(dit):
         block, residuals = dit.blocks[1], []

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from paritycheck.comparator.evidence.adapters import suspect_weight
 from paritycheck.comparator.evidence.case import (
     Case,
     autocast_fix,
@@ -12,21 +13,26 @@ from paritycheck.comparator.evidence.case import (
 )
 from paritycheck.comparator.evidence.roots import MODEL, Root
 from paritycheck.comparator.evidence.symptoms import (
+    ModuleSettings,
     Symptom,
     UnequalRoot,
     WholeCall,
 )
-from paritycheck.comparator.evidence.views import View
+from paritycheck.comparator.evidence.views import ModulePair, View
 from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.numerics.casts import relate
 from paritycheck.numerics.dtypes import short
 from paritycheck.result import Finding
+
+_ONE_DTYPE = "Compute this module in one dtype on both sides. Look in each forward for a cast or an autocast block."
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
     match symptom:
         case WholeCall(view):
             return _whole_model(case, view)
+        case ModuleSettings(unit):
+            return _outside_autocast(case, unit)
         case UnequalRoot(view, root):
             return _one_module(case, view, root, symptom.values)
     return None
@@ -66,6 +72,20 @@ def _autocast_setting(case: Case, view: View) -> dict[str, str]:
     return case.settings({"autocast": str(theirs).lower()} if ours != theirs else {})
 
 
+def _outside_autocast(case: Case, unit: ModulePair) -> Finding | None:
+    """A layer whose weights differ is not asked about its output, so it must be caught leaving autocast here."""
+    halves = unit.left, unit.right
+    if not all(half.is_matmul and half.outputs and half.row.record.autocast for half in halves):
+        return None
+    same_inputs = all(ours.dtype == theirs.dtype for _, ours, theirs in unit.arguments)
+    if (unit.left.autocast is None) == (unit.right.autocast is None) or not same_inputs or not suspect_weight(unit):
+        return None
+    side = int(unit.right.autocast is None)
+    dtypes = case.both(*(short(half.outputs[0].dtype) for half in halves))
+    summary = f"The {case.who[side]} runs this layer outside its autocast. Its output is {dtypes}."
+    return Finding(cause="compute-dtype", site=unit.path, confidence="confirmed", summary=summary, fix=_ONE_DTYPE)
+
+
 def _one_module(case: Case, view: View, root: Root, values: tuple[np.ndarray, np.ndarray] | None) -> Finding | None:
     ours, theirs = root.tensors
     relation = relate(*values) if values else None
@@ -85,7 +105,7 @@ def _one_module(case: Case, view: View, root: Root, values: tuple[np.ndarray, np
     else:
         return None
     left, right = view.pair.left, view.pair.right
-    fix = "Compute this module in one dtype on both sides. Look in each forward for a cast or an autocast block."
+    fix = _ONE_DTYPE
     if left.record.autocast != right.record.autocast:
         fix = autocast_fix(case, right)
     return Finding(

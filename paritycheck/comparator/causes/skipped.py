@@ -82,7 +82,7 @@ def _find(case: Case, view: View) -> Iterator[tuple[str, tuple[int, list[str]]]]
             continue
         ours, theirs = (_modules_run(rows[one].event.table, view.plan.renames[one]) for one in (side, 1 - side))
         held = {path for path, unit in view.units.items() if unit.left.module and unit.right.module}
-        absent = [path for path in view.units if path in held & theirs - ours and parent_of(path) in ours | {""}]
+        absent = [path for path in view.units if path in held & theirs - ours and _caller(path, held) in ours | {""}]
         ever = _ever_run(case, view, side) if absent else set()
         inside: dict[str, list[str]] = defaultdict(list)
         for path in absent:
@@ -93,6 +93,12 @@ def _find(case: Case, view: View) -> Iterator[tuple[str, tuple[int, list[str]]]]
         # Compiling a block hides its children from then on.
         if caches_on(row.event.layout) or not any("torch.compile" in note for note in row.event.folder.notes):
             yield from ((around, (side, paths)) for around, paths in inside.items())
+
+
+def _caller(path: str, modules: set[str]) -> str:
+    """The nearest module around this one. A list of modules is none, since it is never called."""
+    path = parent_of(path)
+    return path if not path or path in modules else _caller(path, modules)
 
 
 def _is_dropped_block(row: DumpRow, path: str, run_by_other: set[str]) -> bool:

@@ -1,13 +1,16 @@
 """token-order: a tensor holds the same tokens on both sides, in another order."""
 
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 
 from paritycheck.comparator.evidence.case import Case, load_both, within_rounding
-from paritycheck.comparator.evidence.symptoms import Symptom, UnequalInput, UnequalRoot
-from paritycheck.numerics.dtypes import is_float, same_bits, widen
+from paritycheck.comparator.evidence.symptoms import NothingPaired, Symptom, UnequalInput, UnequalRoot, UnpairedRows
+from paritycheck.comparator.pairing.rows import DumpRow
+from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, widen
 from paritycheck.result import Finding
+
+_MOST_LATENTS = 256
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -18,6 +21,8 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         case UnequalRoot(_, root) if symptom.beyond_rounding:
             site, where = root.site, f"What it computes for {root.child}" if root.child else "Its output"
             values = symptom.values
+        case UnpairedRows(0, rows) | NothingPaired(rows):
+            return _latent(case, rows[0])
         case _:
             return None
     if values is None or (found := _reordering(case, *values)) is None:
@@ -31,6 +36,33 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         fix=f"Join or lay out the tokens in the {case.who[1]}'s order. If the order is undone later, and the DiT's "
         "output is equal, list this site under `incomparable` in a family file.",
     )
+
+
+def _latent(case: Case, row: DumpRow) -> Finding | None:
+    """Rows pair on their latents, so one that is laid out in another way has no partner."""
+    if (ours := row.latent.load()) is None or not is_float(ours.dtype.name):
+        return None
+    peers = {other.latent.digest: other for other in case.rows[1] if other.timestep() == row.timestep()}
+    for other in islice(peers.values(), _MOST_LATENTS):
+        theirs = other.latent.load()
+        if theirs is not None and _same_numbers(ours, theirs):
+            how, _ = _reordering(case, ours, theirs) or ("in another order", True)
+            return Finding(
+                cause="token-order",
+                site=row.event.layout.slots[0].site,
+                confidence="confirmed",
+                summary=f"The {case.who[0]}'s latent has the same numbers as one of the {case.who[1]}'s, {how}.",
+                fix=f"Pack or lay out the latent in the {case.who[1]}'s order.",
+            )
+    return None
+
+
+def _same_numbers(left: np.ndarray, right: np.ndarray) -> bool:
+    if left.size != right.size or not is_float(right.dtype.name) or np.array_equal(left, right):
+        return False
+    coarser = max(left.dtype.name, right.dtype.name, key=epsilon)
+    ours, theirs = (np.sort(widen(cast(one, coarser)), axis=None) for one in (left, right))
+    return np.array_equal(ours, theirs)
 
 
 def _reordering(case: Case, left: np.ndarray, right: np.ndarray) -> tuple[str, bool] | None:

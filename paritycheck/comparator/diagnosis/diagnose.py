@@ -15,6 +15,7 @@ from paritycheck.comparator.evidence.symptoms import (
     AmbiguousRows,
     LogProbGaps,
     MissingBranches,
+    NothingPaired,
     OtherStepSettings,
     ReplicasDisagree,
     Symptom,
@@ -92,6 +93,8 @@ def _faults(judgement: Judgement, parted: bool) -> Iterator[tuple[Symptom, float
     for side, lone in enumerate((left, [row for row in partners.unpaired_right if rows[row] is Disposition.UNPAIRED])):
         if lone and not parted:
             yield UnpairedRows(side, lone), math.inf, None
+    if partners.unpaired and not judgement.matching.pairs:
+        yield NothingPaired([row for row, _ in partners.unpaired]), BEFORE_THE_DIT, None
     if partners.disagreeing:
         yield ReplicasDisagree(partners.disagreeing), AFTER_THE_DIT - 1, True
     if step := next(filter(other_settings, judgement.step_pairs), None):

@@ -121,6 +121,13 @@ class UnpairedRows(Symptom):
 
 
 @dataclass(frozen=True)
+class NothingPaired(Symptom):
+    """That alone is no fault, since some trainers noise their latents afresh."""
+
+    rows: Sequence[DumpRow]
+
+
+@dataclass(frozen=True)
 class OtherStepSettings(Symptom):
     step: StepPair
 

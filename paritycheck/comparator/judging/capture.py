@@ -96,14 +96,14 @@ def _why_nothing_was_judged(pairing: Pairing) -> str:
         return "No paired train row is known to be on-policy: an optimizer step lies between each and its rollout"
     if any(match.candidates for _, match in partners.unpaired):
         return (
-            "No row paired: the train rows have the rollout's latents, but the cond of none of its rows. Replay its "
-            "cond"
+            "No row paired: the train rows have the rollout's latents, but the prompt's embeddings of none of its "
+            "rows. Give the trainer those that the rollout used"
         )
     if partners.unpaired:
         return (
             f"There is nothing to pair: none of the {len(partners.unpaired)} train rows has a rollout row's latent. "
-            "Either the dumps are unrelated, or the trainer noises its latents afresh, as NFT does. "
-            "Then no row can have a partner: compare two runs of the trainer"
+            "The dumps may be unrelated, or the latents changed on their way. If the trainer adds fresh noise to them, "
+            "as DiffusionNFT does, no row can have a partner: compare two runs of the trainer"
         )
     if reasons & {Disposition.LEFT_OUT, Disposition.BUDGET_IN_DOUBT}:
         return "A row filter or the byte budget left out every train row's partner. Raise them, equally on both sides"

@@ -3,11 +3,12 @@
 from paritycheck.comparator.evidence.case import Case
 from paritycheck.comparator.evidence.history import earlier_versions, weight_at, when
 from paritycheck.comparator.evidence.symptoms import Symptom, UnequalRoot
-from paritycheck.comparator.evidence.views import Half, View
+from paritycheck.comparator.evidence.views import Half, ModulePair, View
 from paritycheck.dump.reader import Event
 from paritycheck.result import Finding
 
-_FIX = (
+_COPY = "Clear whatever keeps a copy of these weights whenever they change."
+_AUTOCAST = (
     "Autocast keeps its casts of the weights until its outermost block ends. End that block before the weights change, "
     "call torch.clear_autocast_cache() after they do, or pass cache_enabled=False."
 )
@@ -17,27 +18,34 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     if not isinstance(symptom, UnequalRoot) or symptom.root.child is not None:
         return None
     view, unit = symptom.view, symptom.root.unit
-    for side, half in enumerate((unit.left, unit.right)):
-        older = [call for call in earlier_versions(half.row) if _changed_since(call, half)]
-        if call := next((call for call in older if _gave_the_same(call, half)), None):
-            evidence, confirmed = (
-                f"It gave this very output for this input {when(call)}, when it had other weights.",
-                True,
-            )
-        elif _casts_its_weights(half) and (
-            call := next((c for c in older if _was_exact(case, view, side, c, half, unit.outputs)), None)
-        ):
-            evidence, confirmed = f"It was bit-exact {when(call)}, and has differed since its weights changed.", False
-        else:
-            continue
-        return Finding(
-            cause="stale-cache",
-            site=unit.path,
-            confidence="confirmed" if confirmed else "likely",
-            summary=f"The parameters are equal, and the {case.who[side]}'s forward used older ones. {evidence}",
-            fix=_FIX if half.autocast else "Clear whatever keeps a copy of these weights whenever they change.",
-        )
-    return None
+    halves = unit.left, unit.right
+    older = [[call for call in earlier_versions(half.row) if _changed_since(call, half)] for half in halves]
+    for side, half in enumerate(halves):
+        if call := next((call for call in older[side] if _gave_the_same(call, half)), None):
+            evidence = f"It gave this very output for this input {when(call)}, when it had other weights."
+            return _finding(unit, f"the {case.who[side]}'s", evidence, _AUTOCAST if half.autocast else _COPY, True)
+    exact = {
+        side: call
+        for side, half in enumerate(halves)
+        if (call := next((c for c in older[side] if _was_exact(case, view, side, c, half, unit.outputs)), None))
+    }
+    if not any(_casts_its_weights(halves[side]) for side in exact):
+        return None
+    side, call = next(iter(exact.items()))
+    evidence = f"It was bit-exact in the {case.who[side]} {when(call)}, and has differed since its weights changed."
+    # Where the weights changed on both sides, either may have kept the old ones.
+    whose = f"the {case.who[side]}'s" if len(exact) == 1 else "one side's"
+    return _finding(unit, whose, evidence, f"{_AUTOCAST} {_COPY}", False)
+
+
+def _finding(unit: ModulePair, whose: str, evidence: str, fix: str, confirmed: bool) -> Finding:
+    return Finding(
+        cause="stale-cache",
+        site=unit.path,
+        confidence="confirmed" if confirmed else "likely",
+        summary=f"The parameters are equal, and {whose} forward used older ones. {evidence}",
+        fix=fix,
+    )
 
 
 def _changed_since(call: Event, half: Half) -> bool:
