@@ -79,7 +79,7 @@ def sglang(paths: tuple[Path, Path], size: Size) -> Cost:
 
 
 def compare_table() -> Table:
-    yield "Work", "sglang", "`torch.equal` loop", "Floor", "Our dumps", "safetensors", "A file a tensor", "Target"
+    yield "Work", "sglang", "`torch.equal` loop", "Bytes alone", "Our dumps", "safetensors", "A file a tensor", "Target"
     cases: list[tuple[str, Size, int]] = [
         ("2,680 equal pairs of 400 KB", (8, 335, 400, False), 40),
         ("The same, 1% one ULP off", (8, 335, 400, True), 15),
