@@ -39,7 +39,7 @@ FAULTS = {
     "weight_other": ("weight-value", f"{LATER}.ff.net.2", "confirmed", "Its bias differs"),
     "no_sync": ("weight-value", f"{BLOCK}.attn.to_q", "confirmed", "stale"),
     "adapter_permuted": ("weight-value", f"{BLOCK}.attn.to_k", "confirmed", "permuted"),
-    "adapter_partly_bound": ("lora-missing", f"{LATER}.attn.to_k", "confirmed", "5 of those 6 layers"),
+    "adapter_partly_bound": ("lora-missing", f"{LATER}.attn.to_k", "confirmed", "5 of 6 layers"),
     "adapter_alpha": ("lora-scale", f"{LATER}.attn.to_v", "confirmed", "train 2, rollout 0.5"),
     "adapter_scale_folded": ("lora-scale", f"{BLOCK}.attn.to_q", "likely", "0.3333 times"),
     "adapter_merged": ("lora-merge", f"{BLOCK}.attn.to_q", "confirmed", "of the update's norm"),

@@ -67,7 +67,7 @@ def test_a_fused_adapter_that_was_cut_in_the_wrong_order(tmp_path, values, words
         ("transposed", "boundary", "weight-value", "no single cast"),
         ("transposed", "all", "weight-layout", "transposed"),
         ("one zero B", "boundary", "lora-missing", "rollout's lora_B is all zeros"),
-        ("one zero B", "all", "lora-missing", "rollout's lora_B is all zeros"),
+        ("one zero B", "all", "lora-missing", "it works in 3 of 4 layers"),
     ],
 )
 def test_one_layers_weight(tmp_path, change, values, cause, words):
