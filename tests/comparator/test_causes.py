@@ -1,5 +1,6 @@
 """Every planted fault gets its cause and site, and nothing else is reported."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -134,6 +135,13 @@ def test_latents_in_another_order_are_named_though_no_row_pairs(judged):
         [("token-order", LATENT)],
     )
     assert judged("fresh_noise").findings == ()
+
+
+def test_only_a_recipes_fix_names_the_recipes_keys(lab, tmp_path):
+    dump = shutil.copytree(lab / "timestep_cast_in_rollout", tmp_path / "dump")
+    assert "recipe" not in compare(dump).findings[0].fix
+    (dump / "recipe.toml").write_text('family = "sd3"')
+    assert compare(dump).findings[0].fix.endswith("For this recipe, give --set policy.timestep=fp16.")
 
 
 def test_another_next_latent_is_not_called_rounding(judged):

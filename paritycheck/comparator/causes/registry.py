@@ -1,6 +1,7 @@
 """The causes, in the order in which they are asked. The first that explains a symptom is its finding."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from paritycheck.comparator.causes import (
     batch_shape,
@@ -63,4 +64,11 @@ CAUSES: tuple[Callable[[Case, Symptom], Finding | None], ...] = (
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
     finding = next(filter(None, (cause(case, symptom) for cause in CAUSES)), None)
-    return finding and name_switches(case, symptom, finding)
+    return finding and _with_recipe_keys(case, name_switches(case, symptom, finding))
+
+
+def _with_recipe_keys(case: Case, finding: Finding) -> Finding:
+    flags = " ".join(f"--set {key}={value}" for key, value in finding.settings.items())
+    return (
+        replace(finding, fix=f"{finding.fix} For this recipe, give {flags}.") if flags and case.is_recipe else finding
+    )

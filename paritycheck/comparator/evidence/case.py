@@ -40,6 +40,11 @@ class Case:
         """The sides as a sentence names them."""
         return ("trainer", "rollout") if self.is_training else ("left run", "right run")
 
+    @cached_property
+    def is_recipe(self) -> bool:
+        """It is a built-in run, whose user changes keys and no code."""
+        return any((sides.dump.path / RECIPE_FILE).is_file() for sides in self.judgement.matching.pairing.split)
+
     def settings(self, changes: dict[str, str]) -> dict[str, str]:
         return changes if self.is_training else {}
 
