@@ -25,6 +25,11 @@ def step_site(name: str) -> str:
     return _STEP + name
 
 
+def usual_site(name: str) -> str:
+    """A tensor of a step as the usual names give it, where the frameworks' table reads the step otherwise."""
+    return argument_site("usual", name)
+
+
 def tap_site(name: str) -> str:
     return f"tap.{name}"
 

@@ -1,16 +1,17 @@
 """Check a run against a standard, or one standard against another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from paritycheck.dump.schema import Side
 from paritycheck.errors import InputError
 from paritycheck.result import Result
 from paritycheck.result.standards import Series, StandardCheck
 from paritycheck.standards.digests import departure, digest_failures
-from paritycheck.standards.format import Config, Metrics, Portable, Standard
+from paritycheck.standards.format import Config, Metrics, Portable, SideDigests, Standard
 from paritycheck.standards.gradients import gradient_doubts, gradient_failures
 from paritycheck.standards.metrics import check_series, gap_warnings, select, tightest_tolerance
 from paritycheck.standards.observation import Observation, portable_part
@@ -42,8 +43,9 @@ def check_run(
             raise InputError(f"{path}: --portable needs a dump, and a standard recorded from one. Leave the flag out.")
     elif record is not None:
         parts.append("digests")
-        older = replace(run, traces=run.traces | run.older_traces)
-        run = older if run.older_traces and not digest_failures(record.digests, older.digests) else run
+        if run.older_traces:
+            older = replace(run, traces=run.traces | run.older_traces)
+            run = min(run, older, key=lambda each: _distance(record.digests, each.digests))
         failures += gradient_failures(record.gradients, run.gradients)
         failures += digest_failures(record.digests, run.digests)
         doubts += gradient_doubts(record.gradients, run.gradients)
@@ -81,6 +83,12 @@ def check_run(
         record_command=command,
     )
     return replace(result, standard=check, metrics=series or result.metrics, notes=(*result.notes, *notes))
+
+
+def _distance(recorded: Mapping[Side, SideDigests], run: Mapping[Side, SideDigests]) -> tuple[bool, int]:
+    """Least for the reading of a run that the standard was recorded from, also where the run fails it."""
+    other_sites = sum(side in recorded and recorded[side].sites != own.sites for side, own in run.items())
+    return bool(digest_failures(recorded, run)), other_sites
 
 
 def _portable_failures(wanted: Portable, result: Result) -> Iterator[str]:

@@ -13,7 +13,7 @@ from paritycheck.standards.digests import Trace, trace
 from paritycheck.standards.format import Metrics, Portable, Provenance, SideDigests
 from paritycheck.standards.gradients import Pins, pin_gradients
 from paritycheck.standards.metrics import round_up
-from paritycheck.standards.older import without_newer_steps
+from paritycheck.standards.older import before_the_table
 from paritycheck.standards.provenance import machine_class, of_dump, of_this_machine
 
 # Two fp32 ULPs of a log-prob near 1. A gap below it is rounding, even where the recording happened to show none.
@@ -47,7 +47,7 @@ def observe(name: str, split: Sequence[Sides], result: Result, metrics: Metrics 
         for side in sorted(sides.present):
             events.setdefault(side, []).extend(sides.events[side])
     calls = {side: [event for event in found if event.record.kind == "call"] for side, found in events.items()}
-    older = {side: without_newer_steps(found) for side, found in events.items()}
+    older = {side: before_the_table(found) for side, found in events.items()}
     return Observation(
         name=name,
         result=result,
@@ -55,7 +55,7 @@ def observe(name: str, split: Sequence[Sides], result: Result, metrics: Metrics 
         provenance=of_dump([sides.dump.path for sides in split], calls),
         machine_class=machine_class(calls),
         traces={side: trace(found) for side, found in events.items()},
-        older_traces={side: trace(found) for side, found in older.items() if len(found) < len(events[side])},
+        older_traces={side: trace(found) for side, found in older.items() if found != events[side]},
         gradients=pin_gradients([sides.dump for sides in split]),
     )
 

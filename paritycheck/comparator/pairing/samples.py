@@ -34,7 +34,8 @@ class Step:
 
     @property
     def sites(self) -> list[str]:
-        return list(dict.fromkeys(slot.site for part in self.parts for slot in part.event.layout.slots))
+        slots = (slot for part in self.parts for slot in part.event.layout.slots)
+        return list(dict.fromkeys(slot.site for slot in slots if slot.role != "argument"))
 
     @property
     def event(self) -> Event:

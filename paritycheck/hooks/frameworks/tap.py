@@ -32,7 +32,8 @@ class _Open:
     bound: inspect.BoundArguments
     # Results that the caller did not ask for.
     extra: frozenset[str]
-    finish: Callable[[Any], None]
+    # It takes the function's result, and what the caller gets of it.
+    finish: Callable[[Any, Any], None]
 
 
 @guarded
@@ -47,7 +48,8 @@ def _open(tap: Tap, function: Callable[..., Any], args: Any, kwargs: Any) -> _Op
         return None
     bound.apply_defaults()
     name, step = tap.name.replace(":", "."), tap.step
-    known = read_arguments(step, {**kwargs, **bound.arguments})
+    arguments = {**kwargs, **bound.arguments}
+    known = read_arguments(step, arguments)
     sample, output, given = known["sample"], known["model_output"], known["prev_sample"]
     if not (isinstance(sample, Tensor) and isinstance(output, Tensor) and sample.dim() and len(sample)):
         problem = f"{name} has no tensors called sample and model_output"
@@ -62,19 +64,34 @@ def _open(tap: Tap, function: Callable[..., Any], args: Any, kwargs: Any) -> _Op
     capture.settle(sample.device, row_fraction(capture.settings.rows, parallel))
     sheet = open_step(capture, len(sample), sample, capture.process.row_fraction)
     with unobserved():
-        schedule, settings = read_schedule(step, known, len(sample)), read_settings(step, known)
-    add_tensors(sheet, {"sample": sample, "model_output": output, **schedule})
+        settings = read_settings(step, known)
+    add_tensors(sheet, _given(step, known, len(sample)))
+    # A standard that was recorded with --tap, before the step had an entry, pins what the usual names gave.
+    usual = Step(function=step.function)
+    if usually := read_arguments(usual, arguments) if tap.asked and step != usual else None:
+        add_tensors(sheet, _given(usual, usually, len(sample)), judged=False)
 
     @guarded
-    def finish(result: Any) -> None:
-        results = read_results(step, result, sample)
-        # What the function returns is what it scored, after any rounding of its own.
-        scored = results.get("prev_sample")
-        ordered = {key: results.get(key) for key in ("mean", "std", "log_prob")}
-        add_tensors(sheet, ordered | {"prev_sample": given if scored is None else scored})
+    def finish(result: Any, as_asked: Any) -> None:
+        add_tensors(sheet, _returned(step, known, result, sample))
+        if usually:
+            add_tensors(sheet, _returned(usual, usually, as_asked, sample), judged=False)
         write_step(sheet, name, settings, parallel, grad=output.requires_grad, drew=given is None, **context)
 
     return _Open(bound, _request(step, bound), finish)
+
+
+def _given(step: Step, known: Mapping[str, Any], batch: int) -> dict[str, Any]:
+    with unobserved():
+        return {"sample": known["sample"], "model_output": known["model_output"], **read_schedule(step, known, batch)}
+
+
+def _returned(step: Step, known: Mapping[str, Any], result: Any, sample: Tensor) -> dict[str, Any]:
+    results = read_results(step, result, sample)
+    # What the function returns is what it scored, after any rounding of its own.
+    scored = results.get("prev_sample")
+    ordered = {key: results.get(key) for key in ("mean", "std", "log_prob")}
+    return ordered | {"prev_sample": known["prev_sample"] if scored is None else scored}
 
 
 def _request(step: Step, bound: inspect.BoundArguments) -> frozenset[str]:
@@ -103,9 +120,10 @@ def tapped(tap: Tap, function: Callable[..., Any]) -> Callable[..., Any]:
         if call.extra:
             args, kwargs = call.bound.args, call.bound.kwargs
         result = function(*args, **kwargs)
-        call.finish(result)
         as_asked = _without(result, call.extra)
-        return result if as_asked is None else as_asked
+        as_asked = result if as_asked is None else as_asked
+        call.finish(result, as_asked)
+        return as_asked
 
     step._paritycheck_tap = tap  # type: ignore[attr-defined]
     return step

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump.schema import Scalar
-from paritycheck.dump.sites import step_site
+from paritycheck.dump.sites import step_site, usual_site
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import dtype_name, plain
@@ -28,14 +28,18 @@ def open_step(capture: Capture, batch: int, sample: Tensor | None, row_fraction:
     return Sheet(capture, batch, None if sample is None else plain(sample), row_fraction)
 
 
-def add_tensors(sheet: Sheet, tensors: dict[str, Any]) -> None:
-    """Add each as `step.<name>`, widened to float32. A number counts as a tensor, and anything else is left out."""
+def add_tensors(sheet: Sheet, tensors: dict[str, Any], judged: bool = True) -> None:
+    """Add each as `step.<name>`, widened to float32. A number counts as a tensor, and anything else is left out.
+
+    What is not judged is added as `usual(<name>)`, without its values.
+    """
+    site, role = (step_site, "step") if judged else (usual_site, "argument")
     for name, value in tensors.items():
         if isinstance(value, float | int):
             value = torch.tensor(float(value), device="cpu")
         if isinstance(value, Tensor) and (tensor := plain(value)) is not None:
             widened = _widened(name, tensor, sheet.batch)
-            sheet.add(step_site(name), "step", "", widened, True, (dtype_name(tensor.dtype),), whole=name == "sigmas")
+            sheet.add(site(name), role, "", widened, judged, (dtype_name(tensor.dtype),), whole=name == "sigmas")
 
 
 def write_step(

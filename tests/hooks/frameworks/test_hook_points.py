@@ -11,7 +11,7 @@ import paritycheck
 from paritycheck import attach
 from paritycheck.dump.hook_points import silent_steps
 from paritycheck.dump.reader import open_dump
-from tests.hooks.support import Toy, cli, events, script, toy_inputs
+from tests.hooks.support import Toy, cli, events, script, sites, toy_inputs
 
 OLD_HOME = "miles.utils.sde_log_prob"
 STEP = "def {}(model_output, sample, prev_sample):\n    return (prev_sample - sample + model_output).mean((1, 2))\n"
@@ -79,11 +79,11 @@ def test_dump_says_so(tmp_path, write_module):
     assert done.returncode == 0 and "UniRL's trainer ran" in said and "unirl.kernels:score" in said
 
 
-def sample_and_train(out, module):
+def sample_and_train(out, module, **options):
     """A sampler that draws its own latents, and a trainer that scores them with this module's `score`."""
     torch.manual_seed(0)
     model, (latent, _) = Toy(), toy_inputs()
-    attach(model, out)
+    attach(model, out, **options)
     inputs = [(latent, torch.full((2,), 900.0))]
     with torch.no_grad():
         for timestep in (600.0, 300.0, 0.0):
@@ -112,3 +112,41 @@ def test_a_standard_from_before_a_step_was_in_the_table_is_still_met(out, tmp_pa
     monkeypatch.setenv("PARITYCHECK_FRAMEWORKS", str(tmp_path / "ours.toml"))
     after = sample_and_train(out / "after", "ours")
     assert len(events(after, "step")) == 3 and not paritycheck.compare(after, standard=standard).standard.failures
+
+
+NAMED_STEP = """
+    def score(model_output, sample, prev_sample, sigmas=torch.tensor([0.9, 0.3]), wanted=("log_prob", "mean")):
+        mean = sample - model_output
+        made = dict(log_prob=(prev_sample - mean).mean((1, 2)), mean=sample * {}, centre=mean, std=torch.tensor(0.5))
+        return {{name: made[name] for name in wanted}}
+"""
+ENTRY = """
+name = "ours"
+[[steps]]
+function = "ours:score"
+arguments = { sigma = "sigmas", sigmas = "table" }
+results = { log_prob = "log_prob", mean = "centre", std = "std" }
+requests = { wanted = ["centre", "std"] }
+"""
+
+
+def test_a_standard_recorded_with_a_tap_is_met_once_an_entry_reads_the_step_otherwise(
+    out, tmp_path, write_module, monkeypatch
+):
+    write_module("ours", NAMED_STEP.format(2))
+    old, new = tmp_path / "old.json", tmp_path / "new.json"
+    paritycheck.record(sample_and_train(out / "before", "ours", taps="ours:score"), standard=old)
+    (tmp_path / "ours.toml").write_text(ENTRY)
+    monkeypatch.setenv("PARITYCHECK_FRAMEWORKS", str(tmp_path / "ours.toml"))
+    after = sample_and_train(out / "after", "ours", taps="ours:score")
+    assert {"step.std", "step.sigma"} <= set(sites(events(after, "step")[0]))
+    assert paritycheck.compare(after, standard=old).standard.failures == ()
+
+    # The usual reading is in no new standard, and is not judged between two runs.
+    paritycheck.record(sample_and_train(out / "untapped", "ours"), standard=new)
+    assert paritycheck.compare(after, standard=new).standard.failures == ()
+    write_module("ours", NAMED_STEP.format(30))
+    del sys.modules["ours"]
+    changed = sample_and_train(out / "changed", "ours", taps="ours:score")
+    assert paritycheck.compare(changed, after).verdict == "parity"
+    assert paritycheck.compare(changed, standard=old).standard.departure.site == "step.mean"
