@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from paritycheck.replay.readings import (
@@ -28,6 +29,8 @@ _CLIP = 6 * FLOOR
 _LEAST_ERROR = 0.3
 # Padding repeats one token, and its rounding errors with it, so a channel counts as this many draws at most.
 _DISTINCT_TOKENS = 4
+# The channels on either side of one that count as its neighbours.
+_NEIGHBOURS = 8
 # The axis that each local test averages over.
 _LOCAL: dict[Test, int | None] = {"token": 1, "channel": 0, "element": None}
 
@@ -102,11 +105,20 @@ def _rms(values: Tensor) -> float:
     return float(torch.linalg.vector_norm(values)) / math.sqrt(values.numel())
 
 
+def _allowance(plain: Tensor) -> Tensor:
+    """Where even a plain implementation errs by more, as in a sum that cancels, every error counts for less.
+
+    Over few tokens, a channel's error may be small by chance. So it gets at least what is usual among all channels,
+    and a share of the most that its neighbours need, since they err alike in a table of sines.
+    """
+    needed = plain.square().mean(0, keepdim=True).sqrt_().div_(FLOOR)
+    nearby = F.max_pool1d(needed, 2 * _NEIGHBOURS + 1, stride=1, padding=_NEIGHBOURS) / (3 * len(plain))
+    return needed.maximum(nearby).clamp(min=max(float(needed.median()), 1.0))
+
+
 def _judge(errors: _Errors, unit: float, alike: bool) -> Sizes:
     own = [_rms(one) for one in errors.sides]
-    # Where even a plain implementation errs by more, as in a sum that cancels, every error counts for less.
-    needed = errors.plain.square().mean(0, keepdim=True).sqrt_().div_(FLOOR)
-    allowance = needed.clamp(min=max(float(needed.median()), 1.0))
+    allowance = _allowance(errors.plain)
     left, right, plain = (one / allowance for one in (*errors.sides, errors.plain))
     values = errors.values[0] / allowance, errors.values[1] / allowance
     slope, slope_limit, slope_side = _bias((left, right), plain, values)
