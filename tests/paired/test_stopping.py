@@ -33,7 +33,13 @@ def with_word(processes, word):
 @pytest.fixture
 def run(tmp_path):
     """A run whose ranks have started."""
-    with psutil.Popen([*DUMP, "--out", str(tmp_path)], stderr=subprocess.PIPE, text=True) as run:
+    # A test that runs in the background inherits SIGINT as ignored.
+    with psutil.Popen(
+        [*DUMP, "--out", str(tmp_path)],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as run:
         while len(with_word(run.children(recursive=True), "paired.trainer.rank")) < 2:
             assert run.poll() is None
             time.sleep(0.2)
