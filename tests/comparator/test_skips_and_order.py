@@ -27,7 +27,8 @@ class Block(nn.Module):
 class Dit(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.blocks, self.out = nn.Linear(8, 8), nn.ModuleList(Block() for _ in range(3)), nn.Linear(8, 8)
+        self.words = nn.Sequential(nn.Tanh(), nn.Linear(8, 8))
+        self.blocks, self.out = nn.ModuleList(Block() for _ in range(3)), nn.Linear(8, 8)
 
     def text(self, cond):
         return self.words(cond)
@@ -44,7 +45,7 @@ class Dit(nn.Module):
 
 @pytest.fixture
 def judge(tmp_path):
-    def run(plant, values="all", cond=lambda tokens: tokens):
+    def run(plant, values="all", cond=lambda tokens: tokens, trained=range(STEPS)):
         torch.manual_seed(0)
         train, text, latents = Dit(), torch.randn(1, 5, 8), torch.randn(STEPS, 1, 40, 8)
         rollout = copy.deepcopy(train)
@@ -53,8 +54,8 @@ def judge(tmp_path):
         paritycheck.attach(train, tmp_path / "dump", side="train", values=values)
         for model, given in ((rollout, cond(text)), (train, text)):
             with torch.set_grad_enabled(model is train):
-                for step, latent in enumerate(latents):
-                    model(latent, given, torch.tensor([float(STEPS - step)]))
+                for step in trained if model is train else range(STEPS):
+                    model(latents[step], given, torch.tensor([float(STEPS - step)]))
         return paritycheck.compare(paritycheck.detach())
 
     yield run
@@ -116,9 +117,39 @@ def test_a_block_that_never_runs(judge):
 def test_a_skip_comes_before_the_rounding_in_front_of_it(judge):
     def plant(dit):
         skip_odd_steps(dit)
-        dit.words.register_forward_hook(lambda module, args, output: output * (1 + 2**-22))
+        round_otherwise(dit.words[1])
 
     assert [finding.cause for finding in judge(plant).findings] == ["skipped", "kernel"]
+
+
+def round_otherwise(module):
+    module.register_forward_hook(lambda module, args, output: output * (1 + 2**-22))
+
+
+def causes(result):
+    return {finding.cause for finding in result.findings}
+
+
+@pytest.mark.parametrize("trained", [range(STEPS), [STEPS - 1]], ids=["every step", "not the step that ran it"])
+def test_an_exact_cache_of_what_rounds_differently_is_no_skip(judge, trained):
+    def plant(dit):
+        reuse_text(dit)
+        round_otherwise(dit.words[1])
+
+    assert causes(judge(plant, trained=trained)) == {"kernel"}
+
+
+def test_an_exact_cache_of_an_input_that_differs_is_no_skip(judge):
+    assert "skipped" not in causes(judge(reuse_text, cond=lambda tokens: tokens * (1 + 2**-20)))
+
+
+def test_an_exact_cache_that_calls_the_parts_of_a_container_is_no_skip(judge):
+    def plant(dit):
+        kept = []
+        dit.text = lambda cond: (kept or kept.append(dit.words[1](cond.tanh())) or kept)[0]
+        round_otherwise(dit.out)
+
+    assert causes(judge(plant)) == {"kernel"}
 
 
 def test_an_exact_cache_is_not_blamed_for_another_fault(judge):

@@ -7,11 +7,11 @@ def gain_and_scale(model):
     """1% in the first block's feed-forward, and 5% in the scale of the second block's self-attention."""
     dit = model.get_base_model() if hasattr(model, "get_base_model") else model
     blocks = dit.blocks if hasattr(dit, "blocks") else dit.transformer_blocks
-    feed_forward = blocks[0].ffn if hasattr(blocks[0], "ffn") else blocks[0].ff
+    feed_forward = next(getattr(blocks[0], name) for name in ("ffn", "ff", "img_mlp") if hasattr(blocks[0], name))
     feed_forward.net[2].register_forward_hook(lambda _, args, output: (output.float() * 1.01).to(output.dtype))
 
     attention = blocks[1].attn1 if hasattr(blocks[1], "attn1") else blocks[1].attn
-    code = sys.modules[type(attention).__module__]
+    code = sys.modules[type(attention.processor).__module__]
     attend, inside = code.dispatch_attention_fn, []
     attention.register_forward_pre_hook(lambda *_: inside.append(True))
     attention.register_forward_hook(lambda *_: inside.clear())

@@ -13,6 +13,7 @@ PLANTED = {
     "flux": ["transformer_blocks.0.ff.net.2", "transformer_blocks.1.attn"],
     "wan": ["blocks.0.ffn.net.2", "blocks.1.attn1"],
     "ltx2": ["transformer_blocks.0.ff.net.2", "transformer_blocks.1.attn1"],
+    "qwen-image": ["transformer_blocks.0.img_mlp.net.2", "transformer_blocks.1.attn"],
 }
 
 
@@ -20,9 +21,11 @@ def standing(result):
     return [(finding.cause, finding.site) for finding in result.findings if not finding.accepted]
 
 
-@pytest.mark.parametrize("recipe", ["wan-bf16", "ltx2-fp16", "flux-fp16", "wan-fp16", "ltx2-bf16", "flux-bf16"])
+@pytest.mark.parametrize(
+    "recipe", ["wan-bf16", "ltx2-fp16", "flux-fp16", "wan-fp16", "ltx2-bf16", "flux-bf16", "qwen-image-bf16"]
+)
 def test_the_kernels_are_rounding_and_faults_behind_them_are_found(bench, recipe):
-    family = recipe.partition("-")[0]
+    family = recipe.rpartition("-")[0]
     with bench(recipe, *SMALL, values="sample") as engine:
         clean, faulty = engine.train(), engine.train("train.plugin=rounding_plants:gain_and_scale")
     known = KNOWN.get(family, [])

@@ -36,6 +36,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         steps[ran] |= {pair.step for pair in group.pairs}
     named = ", ".join(paths[:_MAX_NAMED]) + (f" and {len(paths) - _MAX_NAMED} more" if paths[_MAX_NAMED:] else "")
     caches = caches_on(row.event.layout)
+    elsewhere = "in other calls, " if steps[True] & steps[False] else ""
     return Finding(
         cause="skipped",
         site=around or paths[0],
@@ -43,7 +44,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         summary=f"The {name} did not run {named} at {_steps(steps[False])}, and the {case.who[1 - side]} did.",
         fix=" ".join(cache.fix for cache in caches)
         or f"Turn off whatever reuses or skips blocks in the {name}, such as cache-dit or TeaCache.",
-        evidence=(f"The {name} did run them at {_steps(steps[True])}.",) * bool(steps[True]),
+        evidence=(f"The {name} did run them {elsewhere}at {_steps(steps[True])}.",) * bool(steps[True]),
         sites=(around,) if around else tuple(paths),
         settings=case.settings({key: value for cache in caches for key, value in cache.settings.items()}),
     )
@@ -109,14 +110,31 @@ def _is_dropped_block(row: DumpRow, path: str, run_by_other: set[str]) -> bool:
 
 
 def _is_reused_exactly(case: Case, view: View, side: int, path: str) -> bool:
-    """What does not change between steps, such as a position table, may be computed once without harm."""
+    """What does not change between calls, such as a position table, may be computed once without harm.
 
-    def outputs(row: DumpRow, rename: Rename) -> list[int]:
-        slots = enumerate(row.event.layout.slots)
-        own = [index for index, slot in slots if slot.role == "output" and rename(slot.module) == path]
-        return [row.event.tensor(row.index, index).digest for index in own]
+    This side must have run the module in a row that stands for this one. The two sides may round differently, so any
+    of three signs is enough: that row has the other side's outputs, or its inputs, or it is paired with a row in which
+    the other side got the same outputs as here.
+    """
+    rows, other = (view.pair.left, view.pair.right), 1 - side
 
-    wanted = outputs((view.pair.left, view.pair.right)[1 - side], view.plan.renames[1 - side])
-    return bool(wanted) and any(
-        outputs(row, view.plan.renames[side]) == wanted for row in _same_model(case, view, side)
-    )
+    def digests(row: DumpRow, of: int, role: str) -> dict[str, list[int]]:
+        """Of the modules inside too, since an engine may call a container's parts and never the container."""
+        found = defaultdict(list)
+        for index, slot in enumerate(row.event.layout.slots):
+            if slot.role == role and f"{(module := view.plan.renames[of](slot.module))}.".startswith(f"{path}."):
+                found[module].append(row.event.tensor(row.index, index).digest)
+        return found
+
+    wanted = {role: digests(rows[other], other, role) for role in ("output", "argument")}
+
+    def agrees(row: DumpRow, of: int, role: str) -> bool:
+        found = digests(row, of, role)
+        shared = found.keys() & wanted[role].keys()
+        return bool(shared) and all(found[module] == wanted[role][module] for module in shared)
+
+    ran = {row for row in _same_model(case, view, side) if digests(row, side, "output")}
+    if any(agrees(row, side, role) for row in ran for role in wanted):
+        return True
+    pairs = ((pair.left, pair.right) for group in case.judgement.matching.groups for pair in group.pairs)
+    return any(pair[side] in ran and agrees(pair[other], other, "output") for pair in pairs)
