@@ -52,7 +52,9 @@ def examine_row(case: Case, view: View) -> list[Lead]:
     if other_dtype:
         return leads
     roots = list(find_roots(view, explained))
-    if roots and (mask := _leads(case, LoneInputs(view), 0, reaches)):
+    # A mask that one side alone is given goes with the input that it covers, and is ranked behind it.
+    behind_inputs = max(map(view.position, unequal_inputs(view)), default=0)
+    if roots and (mask := _leads(case, LoneInputs(view), behind_inputs, reaches)):
         leads += mask
         roots = [root for root in roots if root.unit in view.leaves]
     known = {lead.finding.site for lead in leads}
