@@ -27,7 +27,7 @@ _EXTREME, _EXTREME_IN_FP16 = 1e18, 6e4
 _CLIP = 6 * FLOOR
 # A ratio is not taken against less than this, as where the other side happens to be exact.
 _LEAST_ERROR = 0.3
-# Padding repeats one token, and its rounding errors with it, so a channel counts as this many draws at most.
+# Tokens that are nearly alike have nearly the same rounding errors, so a channel counts as this many draws at most.
 _DISTINCT_TOKENS = 4
 # The channels on either side of one that count as its neighbours.
 _NEIGHBOURS = 8
@@ -58,8 +58,10 @@ def measure(captured: Both, exact: Both, plain: Tensor, unit: float, tiny: float
             return Sizes(excess=excess)
         tensors = [torch.where(ordinary, tensor, 0) for tensor in tensors]
         tensors[4] = torch.where(tensors[4].abs() < _EXTREME, tensors[4], tensors[3])
-    errors = _scaled(tensors, unit, tiny)
-    return _judge(errors, unit, alike=torch.equal(tensors[0], tensors[1]))
+    tokens = _distinct((tensors[0], tensors[1]))
+    if len(tokens) < len(tensors[0]):
+        tensors = [tensor[tokens] for tensor in tensors]
+    return _judge(_scaled(tensors, unit, tiny), tokens, unit, alike=torch.equal(tensors[0], tensors[1]))
 
 
 def _matrix(tensor: Tensor) -> Tensor:
@@ -73,6 +75,20 @@ def _extremes(tensors: list[Tensor], places: Tensor) -> Excess | None:
     if torch.equal(kinds[0], kinds[1]) and (kinds[0].all() or torch.equal(tensors[0][places], tensors[1][places])):
         return None
     return Excess(test="finite", side=int(not torch.equal(kinds[1], kinds[3])))
+
+
+def _distinct(captured: Both) -> Tensor:
+    """The tokens that repeat no earlier one. Padding repeats a token with its rounding errors, which are no bias."""
+    left, right = captured
+    places = torch.arange(len(left), device=left.device)
+    weights = torch.arange(left.shape[1], device=left.device).cos()
+    _, groups = (
+        torch.addcmul(left, right, weights).mul_(weights).sum(1, dtype=torch.float64).unique(return_inverse=True)
+    )
+    first = places.scatter_reduce(0, groups, places, "amin", include_self=False)[groups]
+    later = places[first < places]
+    repeats = (left[later] == left[first[later]]).all(1) & (right[later] == right[first[later]]).all(1)
+    return places[torch.isin(places, later[repeats], invert=True)]
 
 
 def _scaled(tensors: list[Tensor], unit: float, tiny: float) -> _Errors:
@@ -116,7 +132,7 @@ def _allowance(plain: Tensor) -> Tensor:
     return needed.maximum(nearby).clamp(min=max(float(needed.median()), 1.0))
 
 
-def _judge(errors: _Errors, unit: float, alike: bool) -> Sizes:
+def _judge(errors: _Errors, tokens: Tensor, unit: float, alike: bool) -> Sizes:
     own = [_rms(one) for one in errors.sides]
     allowance = _allowance(errors.plain)
     left, right, plain = (one / allowance for one in (*errors.sides, errors.plain))
@@ -136,7 +152,7 @@ def _judge(errors: _Errors, unit: float, alike: bool) -> Sizes:
     trials: list[tuple[float, Test, int, int | None, float]] = [
         (overall[side] / size_limit, "size", side, None, own[side]),
         (abs(slope) / slope_limit, "bias", slope_side, None, abs(slope)),
-        *sorted(_local_trials((left, right), plain), key=lambda trial: (trial[1] == "element", -trial[0])),
+        *sorted(_local_trials((left, right), plain, tokens), key=lambda trial: (trial[1] == "element", -trial[0])),
     ]
     failed = [] if alike else [trial for trial in trials if not trial[0] <= 1]
     excess = None
@@ -154,17 +170,24 @@ def _judge(errors: _Errors, unit: float, alike: bool) -> Sizes:
     )
 
 
-def _local_trials(sides: Both, plain: Tensor) -> Iterator[tuple[float, Test, int, int | None, float]]:
-    """A side's worst token, channel or element against the others' worst, so that their number does not matter."""
+def _local_trials(sides: Both, plain: Tensor, tokens: Tensor) -> Iterator[tuple[float, Test, int, int | None, float]]:
+    """A side's worst token, channel or element against the others' worst. `tokens` has each token's place."""
     squares = [one.square() for one in (*sides, plain)]
+    count, width = plain.shape
+    # By chance, the worst of n tokens varies only as much as one token with 2 ln n times the channels.
+    draws = {"token": width * max(1, 2 * math.log(count)), "channel": min(count, _DISTINCT_TOKENS), "element": 1}
     for test, axis in _LOCAL.items():
         groups = [one.reshape(-1) if axis is None else one.mean(axis) for one in squares]
         worst = [math.sqrt(float(one.max())) for one in groups]
         side = int(worst[1] >= worst[0])
-        draws = {"token": plain.shape[1], "channel": min(len(plain), _DISTINCT_TOKENS)}.get(test, 1)
-        limit = LOCAL_LIMIT * (1 + 4 / math.sqrt(draws))
+        limit = LOCAL_LIMIT * (1 + 4 / math.sqrt(draws[test]))
         reach = worst[side] / (limit * max(FLOOR, worst[1 - side], worst[2]))
-        yield reach, test, side, int(groups[side].argmax()) if reach > 1 else 0, worst[side]
+        index = int(groups[side].argmax()) if reach > 1 else 0
+        if test == "token":
+            index = int(tokens[index])
+        elif test == "element":
+            index = int(tokens[index // width]) * width + index % width
+        yield reach, test, side, index, worst[side]
 
 
 def _bias(sides: Both, plain: Tensor, values: Both) -> tuple[float, float, int]:
