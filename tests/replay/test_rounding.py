@@ -135,6 +135,9 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_behind_rounding_is_the_first_finding(tmp_path, name, outliers):
     fault, site, words = FAULTS[name]
+    if outliers and name == "eps in the code":
+        # Most of the norm's inputs are then so large that eps moves only the smallest tokens.
+        words = "in token"
     finding = first_finding(Lab(*USUAL, outliers=outliers), tmp_path, fault)
     assert (finding.site, words in finding.summary) == (site, True), finding.summary
 
