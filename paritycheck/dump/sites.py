@@ -108,6 +108,11 @@ def parent_of(path: str) -> str:
     return path.rpartition(".")[0]
 
 
+def lies_in(path: str, around: str) -> bool:
+    """Whether a module is the one at `around`, or lies inside it."""
+    return f"{path}.".startswith(f"{around}.")
+
+
 def in_any_block(site: str) -> str:
     """The name that the same place has in every block: the path without its numbers."""
     return ".".join(part for part in site.split(".") if not part.isdigit())

@@ -6,6 +6,7 @@ from dataclasses import replace
 from paritycheck.comparator.evidence.case import Case
 from paritycheck.comparator.judging.ledger import capture_entry
 from paritycheck.dump import sites
+from paritycheck.dump.sites import lies_in
 from paritycheck.progress import Progress
 from paritycheck.replay import wording
 from paritycheck.replay.exact import UNLIKE, exact_findings
@@ -92,7 +93,7 @@ def _settled(
 
 def _covers(reading: Reading, skipped: Sequence[str]) -> bool:
     """Whether a module that one side skipped in this row lies in what the reading measures."""
-    return any(f"{path}.".startswith(f"{site}.") for path in reading.unseen for site in skipped)
+    return any(lies_in(path, site) for path in reading.unseen for site in skipped)
 
 
 def _differs_within(result: Result) -> bool:

@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 from paritycheck.comparator.evidence.case import Case
 from paritycheck.comparator.evidence.switches import caches_on
@@ -11,7 +12,7 @@ from paritycheck.comparator.evidence.views import View
 from paritycheck.comparator.matching.plan import Rename
 from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.dump.reader import Table
-from paritycheck.dump.sites import parent_of
+from paritycheck.dump.sites import lies_in, parent_of
 from paritycheck.result import Finding
 
 _MAX_NAMED = 4
@@ -118,13 +119,18 @@ def _is_reused_exactly(case: Case, view: View, side: int, path: str) -> bool:
     """
     rows, other = (view.pair.left, view.pair.right), 1 - side
 
-    def digests(row: DumpRow, of: int, role: str) -> dict[str, list[int]]:
+    @cache
+    def slots(table: Table, of: int, role: str) -> dict[str, list[int]]:
         """Of the modules inside too, since an engine may call a container's parts and never the container."""
         found = defaultdict(list)
-        for index, slot in enumerate(row.event.layout.slots):
-            if slot.role == role and f"{(module := view.plan.renames[of](slot.module))}.".startswith(f"{path}."):
-                found[module].append(row.event.tensor(row.index, index).digest)
+        for index, slot in enumerate(table.layout.slots):
+            if slot.role == role and lies_in(module := view.plan.renames[of](slot.module), path):
+                found[module].append(index)
         return found
+
+    def digests(row: DumpRow, of: int, role: str) -> dict[str, list[int]]:
+        found = slots(row.event.table, of, role)
+        return {module: [row.event.tensor(row.index, index).digest for index in own] for module, own in found.items()}
 
     wanted = {role: digests(rows[other], other, role) for role in ("output", "argument")}
 
@@ -133,7 +139,7 @@ def _is_reused_exactly(case: Case, view: View, side: int, path: str) -> bool:
         shared = found.keys() & wanted[role].keys()
         return bool(shared) and all(found[module] == wanted[role][module] for module in shared)
 
-    ran = {row for row in _same_model(case, view, side) if digests(row, side, "output")}
+    ran = {row for row in _same_model(case, view, side) if slots(row.event.table, side, "output")}
     if any(agrees(row, side, role) for row in ran for role in wanted):
         return True
     pairs = ((pair.left, pair.right) for group in case.judgement.matching.groups for pair in group.pairs)

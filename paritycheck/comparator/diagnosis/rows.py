@@ -35,9 +35,9 @@ def _leads(case: Case, symptom: Symptom, position: float, reaches_output: bool) 
 
 
 def examine_row(case: Case, view: View) -> list[Lead]:
-    reaches = output_differs(view)
+    reaches, unequal = output_differs(view), unequal_inputs(view)
     other_dtype = _leads(case, WholeCall(view), BEFORE_THE_DIT, reaches)
-    leads = [*other_dtype, *_inputs(case, view, reaches, bool(other_dtype))]
+    leads = [*other_dtype, *_inputs(case, view, unequal, reaches, bool(other_dtype))]
     explained = set()
     for unit in (unit for unit in view.units.values() if is_affected(view, unit)):
         position = unit.exited or unit.entered or AFTER_THE_DIT - 1
@@ -53,7 +53,7 @@ def examine_row(case: Case, view: View) -> list[Lead]:
         return leads
     roots = list(find_roots(view, explained))
     # A mask that one side alone is given goes with the input that it covers, and is ranked behind it.
-    behind_inputs = max(map(view.position, unequal_inputs(view)), default=0)
+    behind_inputs = max(map(view.position, unequal), default=0)
     if roots and (mask := _leads(case, LoneInputs(view), behind_inputs, reaches)):
         leads += mask
         roots = [root for root in roots if root.unit in view.leaves]
@@ -63,9 +63,9 @@ def examine_row(case: Case, view: View) -> list[Lead]:
     return leads or _leads(case, Rootless(view), view.position(int(np.argmin(view.equal))), reaches)
 
 
-def _inputs(case: Case, view: View, reaches: bool, other_dtype: bool) -> Iterator[Lead]:
+def _inputs(case: Case, view: View, unequal: list[int], reaches: bool, other_dtype: bool) -> Iterator[Lead]:
     dtypes = compute_dtype(view.pair.left), compute_dtype(view.pair.right)
-    for index in unequal_inputs(view):
+    for index in unequal:
         ours, theirs = view.plan.tensors(view.pair, index)
         for lead in _leads(case, UnequalInput(view, index), view.position(index), reaches and spreads(view, ours)):
             if not (other_dtype and lead.finding.cause == "input-cast" and (ours.dtype, theirs.dtype) == dtypes):

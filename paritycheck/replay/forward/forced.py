@@ -17,6 +17,7 @@ from torch import Tensor
 
 from paritycheck.dump import sites
 from paritycheck.dump.reader import Stored
+from paritycheck.dump.sites import lies_in
 from paritycheck.errors import InputError
 from paritycheck.numerics.dtypes import epsilon, is_float
 from paritycheck.replay.forward.arithmetic import as_activation, is_activation
@@ -266,7 +267,7 @@ def _kind(tensor: Tensor) -> tuple[bool, bool, bool]:
 
 def _around(one: str, other: str) -> str:
     """The innermost path that holds both."""
-    while one and not f"{other}.".startswith(f"{one}."):
+    while one and not lies_in(other, one):
         one = sites.parent_of(one)
     return one
 

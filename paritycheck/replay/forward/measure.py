@@ -82,9 +82,9 @@ def _distinct(captured: Both) -> Tensor:
     left, right = captured
     places = torch.arange(len(left), device=left.device)
     weights = torch.arange(left.shape[1], device=left.device).cos()
-    _, groups = (
-        torch.addcmul(left, right, weights).mul_(weights).sum(1, dtype=torch.float64).unique(return_inverse=True)
-    )
+    # Sorting one number for each token is cheaper than sorting the tokens. Those that share it are then compared whole.
+    fingerprints = torch.addcmul(left, right, weights).mul_(weights).sum(1, dtype=torch.float64)
+    _, groups = fingerprints.unique(return_inverse=True)
     first = places.scatter_reduce(0, groups, places, "amin", include_self=False)[groups]
     later = places[first < places]
     repeats = (left[later] == left[first[later]]).all(1) & (right[later] == right[first[later]]).all(1)
@@ -171,7 +171,10 @@ def _judge(errors: _Errors, tokens: Tensor, unit: float, alike: bool) -> Sizes:
 
 
 def _local_trials(sides: Both, plain: Tensor, tokens: Tensor) -> Iterator[tuple[float, Test, int, int | None, float]]:
-    """A side's worst token, channel or element against the others' worst. `tokens` has each token's place."""
+    """A side's worst token, channel or element against the others' worst, so that their number does not matter.
+
+    `tokens` has each token's place in the captured tensor.
+    """
     squares = [one.square() for one in (*sides, plain)]
     count, width = plain.shape
     # By chance, the worst of n tokens varies only as much as one token with 2 ln n times the channels.
