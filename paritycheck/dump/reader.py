@@ -18,7 +18,7 @@ from paritycheck.dump.contents import RECORD_NAME, contents_of
 from paritycheck.dump.fingerprints import DIGEST, SKETCH_SIZE, digest, record_check
 from paritycheck.dump.schema import Ending, Layout, Process, Record, Weight
 from paritycheck.dump.tensor_file import TensorFile, open_file, read_span
-from paritycheck.errors import InputError
+from paritycheck.errors import InputError, too_new
 from paritycheck.numerics.dtypes import DTYPES
 from paritycheck.progress import Progress, no_progress
 
@@ -300,10 +300,10 @@ def read_process(folder: Path) -> Process:
     path = folder / schema.PROCESS_FILE
     text = _read_small(path)
     version = _decode(path, text, dict).get("format")
-    if isinstance(version, int) and version > schema.NEWEST_FORMAT:
-        raise InputError(f"{path}: dump format {version} is newer than this release reads. Upgrade paritycheck.")
+    if isinstance(version, int) and version > schema.FORMAT_VERSION:
+        raise too_new(path, version, schema.FORMAT_VERSION)
     process = _decode(path, text, Process)
-    if version not in (schema.FORMAT_VERSION, schema.NEWEST_FORMAT) or process.digest != DIGEST:
+    if version not in range(1, schema.FORMAT_VERSION + 1) or process.digest != DIGEST:
         raise damaged(path, f"unknown format {version!r} or digest {process.digest!r}")
     return process
 

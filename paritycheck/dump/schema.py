@@ -5,10 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-# A process writes the lowest format that describes it, so that older releases open all that they can read rightly.
-FORMAT_VERSION = 1
-# Sampled values, and windows.
-NEWEST_FORMAT = 2
+FORMAT_VERSION = 3
 
 PROCESS_FILE = "process.json"
 CLASSES_FILE = "classes.txt"

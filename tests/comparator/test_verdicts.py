@@ -137,5 +137,5 @@ def test_the_loss_of_the_last_records_never_passes(folder, lost):
 
 def test_a_newer_format_is_refused(folder):
     (folder / "process.json").write_text('{"format": 99}')
-    with pytest.raises(InputError, match="Upgrade paritycheck"):
+    with pytest.raises(InputError, match="newer than this paritycheck"):
         compare(folder.parent)

@@ -16,8 +16,9 @@ FIXTURES = ROOT / "tests" / "fixtures"
 FIRST, SECOND = FIXTURES / "format-1", FIXTURES / "format-2"
 
 
-def test_the_current_formats_have_a_fixture():
-    assert all((FIXTURES / f"format-{version}").is_dir() for version in (schema.NEWEST_FORMAT, format.FORMAT_VERSION))
+def test_every_earlier_format_has_a_fixture():
+    found = {json.loads(path.read_text())["format"] for path in FIXTURES.glob("*/dump/*/process.json")}
+    assert found >= set(range(1, schema.FORMAT_VERSION))
 
 
 def test_the_dump_opens_whole():

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from paritycheck import compare
-from paritycheck.dump.reader import open_dump
 from paritycheck.dump.schema import Process, Window
 from paritycheck.dump.windows import Part, by_window, next_window, window_at
 from paritycheck.hooks.capture import current
@@ -134,12 +133,10 @@ def test_hosts_need_no_common_clock(out, monkeypatch):
 
 
 @pytest.mark.parametrize("apart", [False, pytest.param(True, marks=pytest.mark.extended)])
-def test_windows_take_a_small_part_of_the_bytes_and_older_releases_refuse_them(out, apart):
+def test_windows_take_a_small_part_of_the_bytes(out, apart):
     Loop(40, apart=apart).run(out / "whole")
     Loop(40, apart=apart).run(out / "windows", every=10)
     assert size(out / "windows") < size(out / "whole") / (2.5 if apart else 4)
-    assert {folder.process.format for folder in open_dump(out / "windows").folders} == {2}
-    assert {folder.process.format for folder in open_dump(out / "whole").folders} == {1}
 
 
 def test_reports_say_when_the_fault_began_and_what_happened(out):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from paritycheck.dump.fingerprints import DIGEST
-from paritycheck.dump.schema import FORMAT_VERSION, NEWEST_FORMAT, Process, Scalar
+from paritycheck.dump.schema import Process, Scalar
 from paritycheck.hooks.boot.settings import Settings
 
 _LIBRARIES = ("diffusers", "peft", "sglang", "transformers", "triton", "vllm", "vllm_omni")
@@ -23,7 +23,6 @@ def describe(settings: Settings) -> Process:
     """What is known when torch has just been imported."""
     rank, world_size, job = place_in_job()
     return Process(
-        format=NEWEST_FORMAT if settings.values == "sample" or settings.every else FORMAT_VERSION,
         digest=DIGEST,
         host=socket.gethostname(),
         pid=os.getpid(),

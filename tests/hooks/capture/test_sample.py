@@ -60,7 +60,7 @@ def test_two_sides_keep_the_same_rows_of_whichever_steps_are_trained(out, seed):
         call = events(out / side)[0]
         assert all(call.folder.stored(weight).kept for weight in weights(call).values())
         assert all(each.site(0, "output").kept for each in events(out / side))
-        assert call.folder.process.format == 2 and not call.folder.notes
+        assert not call.folder.notes
 
 
 def test_a_dump_with_both_sides_is_cut_to_a_few_rows_from_early_and_late_steps(out):
