@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, product
 from typing import Literal
 
 import numpy as np
 
+from paritycheck.numerics.devices import quotients
 from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, short, widen
 
 _NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
@@ -80,21 +81,22 @@ def _rescalings(values: np.ndarray, target: np.ndarray) -> Iterator[tuple]:
         return cast(x, "float32")
 
     thousand = np.float32(1000)
-    for dtype in ("float32", *_NARROW[:2]):
+    # Each division is tried as the CPU does it, and as CUDA does.
+    divisions = list(product(("float32", *_NARROW[:2]), (0, 1)))
+    for dtype, way in divisions:
         how = f"divided by 1000, held in {short(dtype)} and multiplied back"
-        yield "value rounded", how, lambda x, d=dtype: single(cast(single(x) / thousand, d)) * thousand
-    yield "value rounded", "multiplied by 1000 and divided back", lambda x: single(x) * thousand / thousand
+        yield "value rounded", how, lambda x, d=dtype, w=way: single(cast(quotients(x, 1000)[w], d)) * thousand
+    for way in (0, 1):
+        how = "multiplied by 1000 and divided back"
+        yield "value rounded", how, lambda x, w=way: quotients(single(x) * thousand, 1000)[w]
     scale = fit_scale(target, values)
     for factor in round_numbers(scale, values.size):
         for dtype in ("float32", *_NARROW[:2]):
             yield "rescaled", f"times {factor:g}", lambda x, f=factor, d=dtype: single(cast(x, d)) * np.float32(f)
     for divisor in round_numbers(1 / scale if scale else math.nan, values.size):
-        for dtype in ("float32", *_NARROW[:2]):
-            yield (
-                "rescaled",
-                f"divided by {divisor:g}",
-                lambda x, f=divisor, d=dtype: single(cast(x, d)) / np.float32(f),
-            )
+        for dtype, way in divisions:
+            how = f"divided by {divisor:g}"
+            yield "rescaled", how, lambda x, f=divisor, d=dtype, w=way: quotients(cast(x, d), f)[w]
 
 
 def round_numbers(value: float, size: int = _ENOUGH_TO_FIT) -> list[float]:

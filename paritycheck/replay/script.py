@@ -13,6 +13,7 @@ from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.dump import sites
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.schema import Layout, Module
+from paritycheck.numerics.devices import Product, reduced_products
 from paritycheck.numerics.dtypes import epsilon
 
 
@@ -51,6 +52,8 @@ class Script:
     parts: tuple[dict[str, Part], dict[str, Part]]
     # The coarsest precision that either side computes in.
     dtype: str
+    # In fp32, the kinds of product that a side's switches let run in less, as TF32 does.
+    reduced: dict[Product, str]
     # Whether a timestep that one side rounds within the model is let pass, whatever that leads to.
     rounds_scalars: bool
 
@@ -67,8 +70,10 @@ def script_of(view: View, unlike: Collection[str], kinds: Collection[str]) -> Sc
     """Both sides are replayed on the trainer's weights, except at the modules that are known to be `unlike`."""
     ours = {path: _part(unit.left) for path, unit in view.units.items() if unit.left.module}
     theirs = {path: _part(view.units[path].right) for path in unlike if path in ours and _stands_in(view, path)}
-    dtypes = [_precision(row) for row in (view.pair.left, view.pair.right)]
-    return Script(view, _points(view), (ours, ours | theirs), max(dtypes, key=epsilon), "compute-dtype" in kinds)
+    rows = view.pair.left, view.pair.right
+    dtype = max(map(_precision, rows), key=epsilon)
+    reduced = reduced_products(*(row.event.layout.flags for row in rows)) if dtype == "float32" else {}
+    return Script(view, _points(view), (ours, ours | theirs), dtype, reduced, "compute-dtype" in kinds)
 
 
 def _part(half: Half) -> Part:
@@ -86,10 +91,8 @@ def _stands_in(view: View, path: str) -> bool:
 
 
 def _precision(row: DumpRow) -> str:
-    dtype, flags = compute_dtype(row) or row.latent.dtype, row.event.layout.flags
-    reduced = flags.get("tf32_matmul") or flags.get("tf32_conv") or flags.get("fp32_matmul", "ieee") != "ieee"
-    # TF32 has the mantissa of fp16.
-    return dtype if dtype in ("bfloat16", "float16") else "float16" if reduced else "float32"
+    dtype = compute_dtype(row) or row.latent.dtype
+    return dtype if dtype in ("bfloat16", "float16") else "float32"
 
 
 def _points(view: View) -> dict[str, Point]:

@@ -13,6 +13,8 @@ from paritycheck.comparator.judging.log_probs import Unexplained
 from paritycheck.comparator.pairing.index import Match
 from paritycheck.comparator.pairing.rows import DumpRow, Pair
 from paritycheck.comparator.pairing.steps import StepPair
+from paritycheck.dump.sites import lies_in
+from paritycheck.numerics.devices import Product, reduced_products
 
 
 class Symptom:
@@ -77,13 +79,21 @@ class UnequalRoot(Symptom):
     def beyond_rounding(self) -> bool:
         """False where the values were not kept."""
         rows = self.view.pair.left, self.view.pair.right
-        flags = [row.event.layout.flags for row in rows]
-        # TF32 has the mantissa of fp16.
-        reduced = any(
-            one.get("tf32_matmul") or one.get("tf32_conv") or one.get("fp32_matmul", "ieee") != "ieee" for one in flags
-        )
-        dtypes = compute_dtype(rows[0]), "float16" if reduced else None
-        return self.values is not None and not within_rounding(*self.values, *dtypes)
+        reduced = reduced_products(*(row.event.layout.flags for row in rows))
+        dtypes = [reduced.get(product) for product in self._products()]
+        return self.values is not None and not within_rounding(*self.values, compute_dtype(rows[0]), *dtypes)
+
+    def _products(self) -> set[Product]:
+        """The kinds of product that may have run here, in the module itself or in one that has no site of its own."""
+        unit = self.root.unit
+        inner = [one for path, one in self.view.units.items() if lies_in(path, unit.path) and not one.outputs]
+        weights = (one.left.weights.get("weight") for one in (unit, *inner))
+        ranks = {len(held.facts.shape) for held in weights if held}
+        found: set[Product] = {"convolution"} if max(ranks, default=0) > 2 else set()
+        # Attention multiplies matrices without a weight.
+        if 2 in ranks or unit not in self.view.leaves or "Attention" in unit.left.class_name:
+            found.add("matmul")
+        return found
 
 
 @dataclass(frozen=True)

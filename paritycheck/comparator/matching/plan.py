@@ -22,6 +22,7 @@ from paritycheck.dump.sites import (
     is_input,
     is_timestep,
 )
+from paritycheck.numerics.devices import quotients
 from paritycheck.numerics.dtypes import cast, same_bits
 
 JUDGED_ROLES = ("input", "output")
@@ -66,7 +67,8 @@ class Plan:
         if index in self.scales and left.size and right.size:
             ratio = abs(float(right.flat[0])) / (abs(float(left.flat[0])) or 1.0)
             scale = min(self.scales[index], key=lambda candidate: abs(np.log((ratio or 1.0) / candidate)))
-            right = _divided(right, scale)
+            readings = _divided(right, scale)
+            right = next((one for one in readings if same_bits(cast(one, left.dtype.name), left)), readings[0])
         return left, right
 
     def equal(self, pair: Pair) -> np.ndarray:
@@ -92,9 +94,9 @@ def _tensors(pair: Pair, left: int, right: int) -> tuple[Stored, Stored]:
     return pair.left.event.tensor(pair.left.index, left), pair.right.event.tensor(pair.right.index, right)
 
 
-def _divided(values: np.ndarray, scale: float) -> np.ndarray:
-    single = cast(values, "float32")
-    return cast(single / np.float32(scale) if scale >= 1 else single * np.float32(1 / scale), values.dtype.name)
+def _divided(values: np.ndarray, scale: float) -> list[np.ndarray]:
+    """What any device gives. A program multiplies by 1000 where the scale is 0.001."""
+    return [cast(one, values.dtype.name) for one in quotients(values, scale)[scale < 1 :]]
 
 
 def _equal_in_units(ours: Stored, theirs: Stored, scales: tuple[float, ...]) -> bool:
@@ -102,7 +104,8 @@ def _equal_in_units(ours: Stored, theirs: Stored, scales: tuple[float, ...]) -> 
         return True
     if (left := ours.load()) is None or (right := theirs.load()) is None:
         return False
-    return any(same_bits(left, _divided(right, s)) or same_bits(_divided(left, 1 / s), right) for s in scales)
+    ways = [way for scale in scales for way in ((right, scale, left), (left, 1 / scale, right))]
+    return any(same_bits(one, target) for source, scale, target in ways for one in _divided(source, scale))
 
 
 def family_renames(left: Layout, right: Layout) -> tuple[Rename, Rename]:

@@ -9,14 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from paritycheck.numerics.devices import Product
+from paritycheck.numerics.dtypes import epsilon
+
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 _FACTS = ("dtype", "device", "shape", "ndim", "size", "dim", "numel", "is_floating_point", "requires_grad")
 _PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
+_MATMULS = ("linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "einsum", "tensordot")
 _DROPPED_BITS = {"bfloat16": 16, "float16": 13}
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 # The most attention scores that are held at once.
 _SCORES = 1 << 24
 _MARK = "_paritycheck_activation"
+_COARSENED = "_paritycheck_coarsened"
 
 
 def is_activation(tensor: Tensor) -> bool:
@@ -29,14 +34,42 @@ def as_activation(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def coarsened_to(tensor: Tensor) -> str | None:
+    """The precision of a reduced product, such as one in TF32, that went into it since it was last forced."""
+    return tensor.__dict__.get(_COARSENED)
+
+
+def _product_kind(name: str) -> Product | None:
+    if name.startswith("conv"):
+        return "convolution"
+    return "matmul" if name in _MATMULS or "attention" in name else None
+
+
+def _rounded(tensor: Tensor, dropped: int) -> Tensor:
+    """To nearest even, in place. The exponent keeps its range, since no sound kernel overflows."""
+    if dropped and tensor.dtype is torch.float32:
+        bits = tensor.view(torch.int32)
+        odd = bits.bitwise_right_shift(dropped).bitwise_and_(1)
+        bits.add_(odd.add_((1 << dropped - 1) - 1)).bitwise_and_(-1 << dropped)
+    return tensor
+
+
 class Arithmetic(TorchFunctionMode):
     """Computes in `dtype`, and reads each weight only when an operator takes it.
 
-    With `rounds_to`, it stands for a plain implementation in that dtype: every activation is rounded as it is made.
+    With `rounds_to`, it stands for a plain implementation in that dtype: every activation is rounded as it is made,
+    and so are the operands of the `reduced` products.
     """
 
-    def __init__(self, dtype: torch.dtype, weights: Mapping[int, Callable[[], Tensor]], rounds_to: str | None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        weights: Mapping[int, Callable[[], Tensor]],
+        rounds_to: str | None,
+        reduced: Mapping[Product, str],
+    ) -> None:
         super().__init__()
+        self._reduced = reduced
         self.dtype = dtype
         # By the id of its placeholder in the model.
         self._weights = weights
@@ -56,6 +89,14 @@ class Arithmetic(TorchFunctionMode):
         if func in _CASTS:
             func, args = Tensor.to, (args[0], self.dtype)
         active = any(map(is_activation, taken))
+        kind = _product_kind(name) if self._reduced else None
+        coarser = [dtype for dtype in map(coarsened_to, taken) if dtype]
+        if kind and kind in self._reduced:
+            coarser.append(self._reduced[kind])
+            dropped = _DROPPED_BITS[self._reduced[kind]]
+            args = [
+                _rounded(one.clone(), dropped) if isinstance(one, Tensor) and one.dim() > 1 else one for one in args
+            ]
         if active and self._rounds and func is F.scaled_dot_product_attention:
             result = self._attention(*args, **kwargs)
         elif active and self._dropped and func in _PRODUCTS:
@@ -64,7 +105,12 @@ class Arithmetic(TorchFunctionMode):
             result = func(*args, **kwargs)
         if name == "__setitem__" and active:
             as_activation(args[0])
-        return self._finish(result, name, taken, active)
+        result = self._finish(result, name, taken, active)
+        made = args[:1] if name == "__setitem__" else result if type(result) in (tuple, list) else (result,)
+        for one in made if coarser else ():
+            if isinstance(one, Tensor):
+                one.__dict__[_COARSENED] = max(coarser, key=epsilon)
+        return result
 
     def _finish(self, value: Any, name: str, taken: list[Tensor], active: bool) -> Any:
         if type(value) in (tuple, list):
@@ -97,12 +143,7 @@ class Arithmetic(TorchFunctionMode):
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
     def _round(self, tensor: Tensor) -> Tensor:
-        """To nearest even, in place. The exponent keeps its range, since no sound kernel overflows."""
-        if self._dropped and tensor.dtype is torch.float32:
-            bits = tensor.view(torch.int32)
-            odd = bits.bitwise_right_shift(self._dropped).bitwise_and_(1)
-            bits.add_(odd.add_((1 << self._dropped - 1) - 1)).bitwise_and_(-1 << self._dropped)
-        return tensor
+        return _rounded(tensor, self._dropped)
 
     def _product(
         self, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any

@@ -20,7 +20,7 @@ from paritycheck.dump.reader import Stored
 from paritycheck.dump.sites import lies_in
 from paritycheck.errors import InputError
 from paritycheck.numerics.dtypes import epsilon, is_float
-from paritycheck.replay.forward.arithmetic import as_activation, is_activation
+from paritycheck.replay.forward.arithmetic import as_activation, coarsened_to, is_activation
 from paritycheck.replay.forward.lanes import Lane, Stop, Swaps, watch
 from paritycheck.replay.forward.measure import measure
 from paritycheck.replay.forward.rebuild import Rebuilt, describe, named_builder, rebuild
@@ -80,11 +80,22 @@ class Replayer:
 def _full_precision(device: torch.device) -> Iterator[None]:
     """Without TF32, which a caller's process may have turned on."""
     with ExitStack() as stack:
-        if device.type == "cuda":
-            for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):
-                stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
-                backend.allow_tf32 = False  # type: ignore[union-attr]
+        for backend, name, exact in _precision_switches(device):
+            stack.callback(setattr, backend, name, getattr(backend, name))
+            setattr(backend, name, exact)
         yield
+
+
+def _precision_switches(device: torch.device) -> list[tuple[object, str, object]]:
+    """Since torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set, so the newer one is used."""
+    backends = torch.backends
+    on_cuda = device.type == "cuda"
+    if not hasattr(backends.cudnn, "conv"):
+        return [(one, "allow_tf32", False) for one in (backends.cuda.matmul, backends.cudnn) if on_cuda]
+    library: Any = backends.cudnn if on_cuda else backends.mkldnn
+    return [
+        (one, "fp32_precision", "ieee") for one in (backends.cuda.matmul if on_cuda else library.matmul, library.conv)
+    ]
 
 
 def _tensor(values: np.ndarray | None, device: torch.device) -> Tensor:
@@ -123,7 +134,7 @@ class _Walk:
         self.lanes = [
             Lane(rebuilt, script.parts[0], load, dtype),
             Lane(rebuilt, script.parts[1], load, dtype),
-            Lane(rebuilt, script.parts[1], load, torch.float32, rounds_to=script.dtype),
+            Lane(rebuilt, script.parts[1], load, torch.float32, script.dtype, script.reduced),
         ]
         # The modules that are open, each with the points among its arguments.
         self.open: list[tuple[str, list[Point]]] = [("", [])]
@@ -202,7 +213,9 @@ class _Walk:
             return None
         wide = [one.to(computed[0].dtype) for one in captured]
         tiny = max(torch.finfo(one.dtype).tiny if one.is_floating_point() else 0.0 for one in captured)
-        sizes = measure((wide[0], wide[1]), (computed[0], computed[1]), computed[2], self._unit(point), tiny)
+        sizes = measure(
+            (wide[0], wide[1]), (computed[0], computed[1]), computed[2], self._unit(point, computed[2]), tiny
+        )
         reading = self._reading(stop, site, sizes)
         if sizes.excess or sizes.unlike_the_model:
             # Masks and positions are in whatever form a kernel wants them, and count by what they lead to.
@@ -223,10 +236,10 @@ class _Walk:
                 as_activation(one)
         return forced
 
-    def _unit(self, point: Point) -> float:
-        """Where both sides hold a tensor in a coarser dtype than they compute in, that is its precision."""
+    def _unit(self, point: Point, plain: Tensor) -> float:
+        """A tensor's precision is the coarsest of the model's, its dtype's, and that of the products that made it."""
         finer = min((one.dtype for one in point.tensors if is_float(one.dtype)), key=epsilon, default="float64")
-        return unit_of(max(self.script.dtype, finer, key=epsilon))
+        return unit_of(max(self.script.dtype, finer, coarsened_to(plain) or "float64", key=epsilon))
 
     def _reading(self, stop: Stop, site: str, sizes: Sizes) -> Reading:
         """An argument is the work of the innermost open module in which all since the last point has run."""

@@ -19,6 +19,7 @@ from paritycheck.dump import sites
 from paritycheck.dump.reader import Stored
 from paritycheck.hooks.tensors.nested import named_tensors
 from paritycheck.hooks.tensors.signature import forward_signature
+from paritycheck.numerics.devices import Product
 from paritycheck.replay.forward.arithmetic import Arithmetic, as_activation
 from paritycheck.replay.forward.rebuild import Rebuilt
 from paritycheck.replay.script import Part
@@ -58,11 +59,12 @@ class Lane:
         load: Loader,
         dtype: torch.dtype,
         rounds_to: str | None = None,
+        reduced: Mapping[Product, str] | None = None,
     ) -> None:
         self.dtype = dtype
         self._model, self._parts, self._load = rebuilt.model, parts, load
         weights = {key: self._reader(*place) for key, place in rebuilt.placeholders.items()}
-        self._arithmetic = Arithmetic(dtype, weights, rounds_to)
+        self._arithmetic = Arithmetic(dtype, weights, rounds_to, reduced or {})
         self._calls: Counter[str] = Counter()
         self._replies: SimpleQueue[Swaps | None] = SimpleQueue()
         self._stops: SimpleQueue[Stop | BaseException] = SimpleQueue()
