@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -19,9 +20,18 @@ else:
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 32 << 20
-MAX_TOML_BYTES = 1 << 20
-# On one line; a file may have many shorter lines in its place.
-MAX_DOTS = 2000
+# A recipe with 1,024 prompts of 240 characters fits. Configs, families and frameworks are far smaller.
+MAX_TOML_BYTES = 256 << 10
+# The parser's time and memory for each key grow with the square of its parts, and with those of its table's header.
+MAX_KEY_PARTS = 32
+# A comment or a string, in which a dot means nothing. An open one ends where the parser would give up.
+_TOML_TEXT = re.compile(
+    r"#.*"
+    r'|"""(?:[^\\]|\\[\s\S]?)*?(?:"{3,5}|\Z)'
+    r"|'''[\s\S]*?(?:'{3,5}|\Z)"
+    r'|"(?:[^"\\\n]|\\.?)*"?'
+    r"|'[^'\n]*'?"
+)
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES, if_large: str = "Use a shorter run, or fewer metrics.") -> str:
@@ -33,7 +43,8 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES, if_large: str = "Use a sh
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text. Check the path, or save the file as UTF-8.") from None
     if len(text) > limit:
-        raise InputError(f"{path}: larger than the limit of {limit >> 20} MiB. {if_large}")
+        size = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
+        raise InputError(f"{path}: larger than the limit of {size}. {if_large}")
     return text
 
 
@@ -47,13 +58,13 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str, where: str) -> dict[str, Any]:
-    # The parser keeps every prefix of a dotted key, so its memory grows with the square of a key's parts.
-    dots = [line.count(".") for line in text.split("\n")]
-    if sum(count**2 for count in dots) > MAX_DOTS**2:
-        raise InputError(
-            f"{where}, line {dots.index(max(dots)) + 1}: it has {max(dots)} dots, too many to be read as keys. "
-            "Shorten the key, or break a long list into several lines."
-        )
+    bare = _TOML_TEXT.sub(lambda found: "\n" * found[0].count("\n"), text)
+    for number, line in enumerate(bare.split("\n"), 1):
+        if (dots := max(key.count(".") for key in re.split("[=,]", line))) >= MAX_KEY_PARTS:
+            raise InputError(
+                f"{where}, line {number}: it has {dots} dots in one key, which may have {MAX_KEY_PARTS} parts. "
+                "Shorten the key, or put it in quotes."
+            )
     return _parse(lambda: tomllib.loads(text), "TOML", where, "Mend that line.")
 
 

@@ -202,8 +202,10 @@ class _Keeper:
             self._evidence.update(part.path for stretch in window.stretches for part in stretch.parts)
         while len(self._passed) > keep:
             old, parts, _ = self._passed.popleft()
-            with open(parts[0].root / VERDICTS_FILE, "ab") as file:
-                file.write(msgspec.json.encode(replace(old, dropped=True)) + b"\n")
+            # The folder that is watched may only hold the dumps, or links to their folders.
+            for home in {parts[0].root.resolve(), *(part.path.resolve().parent for part in parts)}:
+                with open(home / VERDICTS_FILE, "ab") as file:
+                    file.write(msgspec.json.encode(replace(old, dropped=True)) + b"\n")
             yield from parts
         needed = {part.path for *_, stretches in self._passed for stretch in stretches for part in stretch.parts}
         spare, self._behind = [*self._behind, *behind], []

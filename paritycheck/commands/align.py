@@ -13,6 +13,7 @@ from paritycheck.commands import options
 from paritycheck.commands.compare import EXIT_CODES
 from paritycheck.commands.console import progress, say
 from paritycheck.errors import InputError
+from paritycheck.files import write_whole
 
 if TYPE_CHECKING:
     from paritycheck.paired.align import Alignment
@@ -37,12 +38,14 @@ def align(
     """
     from paritycheck.hooks.boot.launch import prepare
     from paritycheck.paired.align import align_recipe
-    from paritycheck.paired.recipe.load import load_recipe
+    from paritycheck.paired.recipe.load import is_recipe, load_recipe
 
     loaded = load_recipe(recipe, overrides or [])
     existing = next(parent for parent in out.absolute().parents if parent.exists())
     if out.is_dir() or not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"{out}: a recipe cannot be written here. Give --out a file in a folder that you can write.")
+    if out.exists() and not is_recipe(out):
+        raise InputError(f"{out}: it is not a recipe, so it will not be replaced. Give --out a new name.")
     alignment = align_recipe(loaded, prepare(dumps), _compare, say)
     _conclude(alignment, out)
     sys.exit(EXIT_CODES[alignment.result.verdict])
@@ -71,7 +74,5 @@ def _conclude(alignment: "Alignment", out: Path) -> None:
     # An unaligned recipe is worth keeping, but not at the price of an existing file.
     if aligned or (alignment.changes and not out.exists()):
         out.parent.mkdir(parents=True, exist_ok=True)
-        draft = out.with_name(f".{out.name}.{os.getpid()}.partial")
-        draft.write_text(alignment.text(), encoding="utf-8")
-        draft.replace(out)
+        write_whole(out, alignment.text().encode())
         print(printable(f"Wrote {out}."))

@@ -13,6 +13,7 @@ from paritycheck.commands.console import say
 from paritycheck.commands.dump import DumpCommand, dump
 from paritycheck.commands.env import env
 from paritycheck.commands.record import record
+from paritycheck.commands.reports import void_earlier_reports
 from paritycheck.commands.show import show
 from paritycheck.commands.watch import watch
 from paritycheck.errors import InputError
@@ -69,6 +70,7 @@ def _explain(error: BaseException) -> None:
 
 def _invoke() -> None:
     try:
+        void_earlier_reports(sys.argv[1:])
         app(prog_name="paritycheck")
     except SystemExit as stop:
         # typer exits 1 on a closed pipe, and on an EOFError, which it takes for the user giving up.

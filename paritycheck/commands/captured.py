@@ -1,7 +1,6 @@
 """What `dump` says about a capture when its run is over."""
 
 import os
-import shlex
 from collections import Counter
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ from paritycheck.dump.engines import silent_engines
 from paritycheck.dump.hook_points import lookalike_advice, silent_steps
 from paritycheck.dump.reader import Dump
 from paritycheck.hooks.boot.settings import Settings
+from paritycheck.private import shell_line
 
 _MAX_LISTED = 12
 
@@ -86,7 +86,7 @@ def nothing_captured(dump: Dump, capture: Settings) -> str:
         return "\n".join(lines)
     lines.append("Processes that imported torch, and the model classes that they built:")
     for folder in sorted(dump.folders, key=lambda folder: not folder.classes)[:_MAX_LISTED]:
-        lines.append(f"  pid {folder.process.pid}: {' '.join(shlex.join(folder.process.command).split())[:100]}")
+        lines.append(f"  pid {folder.process.pid}: {shell_line(folder.process.command)}")
         lines.append(f"    {_listed(sorted(folder.classes, key=_unlike_a_dit)) or 'none'}")
         lines += [f"    {note}" for note in folder.notes]
     if len(dump.folders) > _MAX_LISTED:

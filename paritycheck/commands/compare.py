@@ -4,13 +4,12 @@ import gc
 import os
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from paritycheck.commands import options
 from paritycheck.commands.console import progress
+from paritycheck.commands.reports import STDOUT, asked_reports, guard_reports, write_no_verdict, write_reports
 from paritycheck.errors import InputError
 from paritycheck.result import DEFAULT_CLIP_RANGE
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from paritycheck.result import Result
 
 EXIT_CODES = {"parity": 0, "equivalent": 0, "mismatch": 1, "inconclusive": 2}
-STDOUT = Path("-")
 
 
 def compare(
@@ -45,11 +43,10 @@ def compare(
     Exits 0 for parity or equivalent, 1 for a mismatch, and 2 when inconclusive or when the input cannot be used.
     """
     from paritycheck.api.compare import compare
-    from paritycheck.result import Result
 
     paths = paths or []
     reports = asked_reports(json=json, markdown=markdown, junit=junit, html=html)
-    guard_reports([*reports.values()], [*paths, *filter(None, (metrics, standard, config))])
+    guard_reports(reports, [*paths, *filter(None, (metrics, standard, config))])
     _tune_memory()
     try:
         with progress() as meter:
@@ -67,8 +64,7 @@ def compare(
                 progress=meter,
             )
     except InputError as error:
-        # Otherwise CI would publish whatever an earlier run left in these files.
-        write_reports(reports, Result(paths=tuple(map(str, paths)), doubts=(str(error),)))
+        write_no_verdict(reports, paths, str(error))
         raise
     try:
         write_reports(reports, result)
@@ -83,31 +79,6 @@ def _tune_memory() -> None:
     gc.set_threshold(100_000)
     # Once glibc has freed a block this large, it stops handing each tensor's buffer back and faulting it in again.
     bytes(16 << 20)
-
-
-def asked_reports(**paths: Path | None) -> dict[str, Path]:
-    return {kind: path for kind, path in paths.items() if path is not None}
-
-
-def guard_reports(reports: Sequence[Path], inputs: Sequence[Path]) -> None:
-    taken = [os.path.realpath(path) for path in inputs]
-    for path in reports:
-        if os.path.realpath(path) in taken:
-            raise InputError(f"{path}: this command already reads or writes it. Give the report a file of its own.")
-        taken.append(os.path.realpath(path))
-
-
-def write_reports(reports: Mapping[str, Path], result: "Result") -> None:
-    for kind, path in reports.items():
-        text = import_module(f"paritycheck.report.{kind}").render(result)
-        if path == STDOUT:
-            sys.stdout.write(text)
-            continue
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise InputError(f"{path}: cannot be written ({error.strerror}). Give --{kind} another path.") from None
 
 
 def print_report(result: "Result", to_stderr: bool) -> None:

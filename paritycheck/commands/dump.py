@@ -2,7 +2,6 @@
 
 import json
 import math
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -15,6 +14,8 @@ from paritycheck.commands import capture_options, options
 from paritycheck.commands.capture_options import checked_capture, with_folder
 from paritycheck.commands.console import progress, say
 from paritycheck.errors import InputError
+from paritycheck.files import write_whole
+from paritycheck.private import program, shell_line
 
 if TYPE_CHECKING:
     from paritycheck.hooks.boot.settings import Settings
@@ -76,7 +77,8 @@ def dump(
     command = context.meta.get(_COMMAND)
     if command is None:
         if recipe and len(recipe) > 1:
-            raise InputError(f"dump takes one recipe. To capture a command: paritycheck dump -- {shlex.join(recipe)}")
+            meant = shell_line(program(recipe))
+            raise InputError(f"dump takes one recipe. To capture a command: paritycheck dump -- {meant}")
         if capture.side:
             raise InputError("a recipe runs both sides. Leave out --side, or give a command after --.")
         capture, code = _run_recipe(recipe[0] if recipe else DEFAULT_RECIPE, overrides or [], capture, out), 0
@@ -128,8 +130,8 @@ def _save_command(capture: "Settings", command: list[str]) -> None:
     flags["--stop-after"] = [str(capture.stop_after)] if capture.stop_after else []
     words = [word for flag, given in flags.items() for value in given for word in (flag, value)]
     words += [] if capture.loss else ["--no-loss"]
-    text = json.dumps([*words, "--", *command], ensure_ascii=False)
-    Path(capture.out, COMMAND_FILE).write_text(text, encoding="utf-8", errors="replace")
+    text = json.dumps([*words, "--", *program(command)], ensure_ascii=False)
+    write_whole(Path(capture.out, COMMAND_FILE), text.encode(errors="replace"))
 
 
 def _run_command(command: list[str], capture: "Settings") -> int:

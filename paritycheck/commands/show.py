@@ -1,7 +1,6 @@
 """`paritycheck show`: what a dump holds."""
 
 import math
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ import typer
 from paritycheck.commands.console import progress
 from paritycheck.commands.options import path_argument
 from paritycheck.errors import InputError
+from paritycheck.private import shell_line
 from paritycheck.report.tables import table_lines
 from paritycheck.report.text import printable
 
@@ -66,9 +66,7 @@ def _overview(dump: "Dump", call: int | None, everything: bool) -> Iterator[str]
     processes = []
     for folder in sorted(dump.folders, key=lambda folder: not folder.events):
         process, kinds = folder.process, Counter(event.record.kind for event in folder.events)
-        command = " ".join(
-            shlex.join([Path(word).name for word in process.command[:1]] + [*process.command[1:]]).split()
-        )
+        command = shell_line([Path(word).name for word in process.command[:1]] + [*process.command[1:]])
         name, rank = f"{process.host}:{process.pid}", f"{process.rank}/{process.world_size}"
         counts = (kinds["call"], kinds["step"], kinds["update"])
         processes.append((name, rank, *counts, size_on_disk(folder.path), command if everything else command[:40]))

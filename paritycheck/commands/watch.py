@@ -1,7 +1,9 @@
 """`paritycheck watch`: judge a long run's windows as they complete."""
 
+import codecs
 import json
 import math
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -10,8 +12,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paritycheck.commands import options
-from paritycheck.commands.compare import EXIT_CODES, STDOUT, asked_reports, guard_reports, print_report, write_reports
+from paritycheck.commands.compare import EXIT_CODES, print_report
 from paritycheck.commands.console import say
+from paritycheck.commands.reports import (
+    STDOUT,
+    asked_reports,
+    belongs_to_a_dump,
+    guard_reports,
+    write_no_verdict,
+    write_reports,
+)
 from paritycheck.errors import InputError
 from paritycheck.result import DEFAULT_CLIP_RANGE
 
@@ -19,6 +29,9 @@ if TYPE_CHECKING:
     from paritycheck.result.windows import WindowVerdict
 
 STREAM_FILE = "watch.jsonl"
+_LONGEST_LINE = 1 << 20
+# Each line of a stream is an object. The only one may have been cut short.
+_STREAM = re.compile(rb"\{.*(\}\s*\n|\Z)")
 
 
 def watch(
@@ -56,33 +69,40 @@ def watch(
 
     reports = asked_reports(json=json, markdown=markdown, junit=junit, html=html)
     target = metrics or paths[0] / STREAM_FILE
-    guard_reports([*reports.values(), target], [*paths, *filter(None, (standard, config))])
-    results = watch(
-        *paths,
-        follow=not once,
-        standard=standard,
-        portable=portable,
-        config=config,
-        clip_range=clip_range,
-        accept=accept or (),
-        model=model,
-        strict=strict,
-    )
-    stream, outcomes, last = _Stream(target), Counter[str](), ""
+    guard_reports(reports, [*paths, target, *filter(None, (standard, config))])
+    outcomes, last = Counter[str](), ""
     lines = sys.stderr if STDOUT in reports.values() else sys.stdout
-    for result in results:
-        (window,) = result.windows
-        stream.append(window)
-        print(window_line(window), file=lines, flush=True)
+    try:
+        results = watch(
+            *paths,
+            follow=not once,
+            standard=standard,
+            portable=portable,
+            config=config,
+            clip_range=clip_range,
+            accept=accept or (),
+            model=model,
+            strict=strict,
+        )
+        stream = _Stream(target)
+        for result in results:
+            (window,) = result.windows
+            stream.append(window)
+            print(window_line(window), file=lines, flush=True)
+            if not outcomes["mismatch"]:
+                write_reports(reports, result)
+            outcomes[window.outcome] += 1
+            last = last if window.outcome == "empty" else window.outcome
+            if exit_on_mismatch and window.outcome == "mismatch":
+                print_report(result, to_stderr=lines is sys.stderr)
+                break
+        if not outcomes:
+            raise InputError(f"{paths[0]}: no window of a trainer is complete. Give the dumps of both sides.")
+    except Exception as error:
+        # The report of a window that passed must not stand for a run that could not be followed to its end.
         if not outcomes["mismatch"]:
-            write_reports(reports, result)
-        outcomes[window.outcome] += 1
-        last = last if window.outcome == "empty" else window.outcome
-        if exit_on_mismatch and window.outcome == "mismatch":
-            print_report(result, to_stderr=lines is sys.stderr)
-            break
-    if not outcomes:
-        raise InputError(f"{paths[0]}: no window of a trainer is complete. Give the dumps of both sides.")
+            write_no_verdict(reports, paths, str(error) if isinstance(error, InputError) else None)
+        raise
     say("Windows: " + ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count) + ".")
     # A run whose last windows were all missed has not been seen to be well.
     doubtful = outcomes["inconclusive"] or last in ("", "missed")
@@ -93,12 +113,20 @@ class _Stream:
     """A `watch` that is started again judges the same windows, and must not give their lines twice."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._lines = path, set[bytes]()
+        if belongs_to_a_dump(path):
+            raise InputError(f"{path}: this place belongs to a dump. Give --metrics a file outside it.")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:
                 file.seek(0)
-                self._lines = set(file)
+                first = file.read(_LONGEST_LINE).removeprefix(codecs.BOM_UTF8).lstrip()
+                if first and not _STREAM.match(first):
+                    raise InputError(
+                        f"{path}: it is not a metric stream, so it is unchanged. Give --metrics a new name."
+                    )
+                file.seek(0)
+                self._lines.update(map(bytes.strip, file))
         except OSError as error:
             raise InputError(f"{path}: cannot be written ({error.strerror}). Give --metrics another path.") from None
 
@@ -107,7 +135,9 @@ class _Stream:
 
         # Strict JSON has no NaN. The verdict beside it says that the window failed.
         numbers = {name: value for name, value in window.numbers.items() if math.isfinite(value)}
-        line = json.dumps({"step_key": STEP_KEY, **numbers}).encode() + b"\n"
+        line = json.dumps({"step_key": STEP_KEY, **numbers}).encode()
         if line not in self._lines:
-            with self._path.open("ab") as file:
-                file.write(line)
+            with self._path.open("a+b") as file:
+                file.seek(max(0, file.tell() - 1))
+                unended = file.read(1) not in (b"", b"\n")
+                file.write(b"\n" * unended + line + b"\n")

@@ -144,13 +144,18 @@ class WindowCount:
 
 def drop(part: Part) -> None:
     """Delete a folder, and give its bytes back to its host's budget. No reader ever sees half of it."""
-    with open(part.root / schema.DROPPED_FILE, "a", encoding="utf-8") as names:
-        names.write(part.path.name + "\n")
-    doomed = part.path.with_name(part.path.name + schema.DROPPING)
+    real = part.path.resolve()
+    # Each dump that holds the folder, or a link to it, must know why it is gone.
+    for place in {part.path.parent.resolve() / part.path.name, real}:
+        with open(place.with_name(schema.DROPPED_FILE), "a", encoding="utf-8") as names:
+            names.write(place.name + "\n")
+    if part.path.is_symlink():
+        part.path.unlink(missing_ok=True)
+    doomed = real.with_name(real.name + schema.DROPPING)
     try:
-        os.rename(part.path, doomed)
+        os.rename(real, doomed)
     except FileNotFoundError:
         return
     size = sum(file.stat().st_size for file in doomed.iterdir())
     shutil.rmtree(doomed)
-    Budget(part.path.parent, part.process.host, limit=1).spend(-size)
+    Budget(real.parent, part.process.host, limit=1).spend(-size)

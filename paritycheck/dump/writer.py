@@ -14,8 +14,10 @@ import numpy as np
 
 from paritycheck.dump import schema
 from paritycheck.dump.fingerprints import as_bytes, digest, record_check
+from paritycheck.dump.redact import redacted_layout, redacted_process
 from paritycheck.dump.schema import Layout, Process, Record, Weight
 from paritycheck.dump.tensor_file import DTYPE_NAMES
+from paritycheck.files import write_whole
 
 # Values are flat uint8 arrays, by their digest.
 Values = Mapping[int, np.ndarray]
@@ -72,7 +74,7 @@ class Writer:
         self.describe(process)
 
     def describe(self, process: Process) -> None:
-        process = msgspec.structs.replace(process, counted=True)
+        process = msgspec.structs.replace(redacted_process(process), counted=True)
         self._write(schema.PROCESS_FILE, [msgspec.json.format(msgspec.json.encode(process))])
 
     def add_line(self, name: str, text: str) -> None:
@@ -96,7 +98,7 @@ class Writer:
         (self.path / schema.CLOSED_FILE).touch()
 
     def layout(self, layout: Layout) -> str:
-        text = msgspec.json.encode(layout)
+        text = msgspec.json.encode(redacted_layout(layout))
         layout_id = _content_id(text)
         if layout_id not in self._written:
             self._write(schema.layout_file(layout_id), [text])
@@ -139,7 +141,7 @@ class Writer:
             shelf.files.append(path)
             shelf.stored.update(values)
             shelf.size += sum(map(len, pieces))
-        self._ahead.append(self._thread.submit(_put, path, pieces))
+        self._ahead.append(self._thread.submit(write_whole, path, pieces, quick=True))
         self.bytes_written += sum(map(len, pieces))
 
     def clear(self, shelf: Shelf) -> None:
@@ -161,17 +163,5 @@ class Writer:
     def _write(self, name: str, pieces: Pieces) -> None:
         # No record appears before its values have.
         self._catch_up()
-        _put(self.path / name, pieces)
+        write_whole(self.path / name, pieces, quick=True)
         self.bytes_written += sum(map(len, pieces))
-
-
-def _put(path: Path, pieces: Pieces) -> None:
-    partial = f"{path}.partial"
-    try:
-        with open(partial, "wb") as file:
-            file.writelines(pieces)
-        os.rename(partial, path)
-    except OSError:
-        # On a full disk, give the space back to the run that is being captured.
-        Path(partial).unlink(missing_ok=True)
-        raise

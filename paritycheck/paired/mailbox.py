@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 import msgspec
 
 from paritycheck.errors import InputError
+from paritycheck.files import write_whole
 from paritycheck.paired.recipe.schema import Recipe
 
 if TYPE_CHECKING:
@@ -59,9 +60,7 @@ class Trajectory(TypedDict):
 
 
 def post(path: Path, message: Any) -> None:
-    draft = path.with_name(f"{path.name}.draft")
-    draft.write_bytes(msgspec.json.encode(message))
-    draft.rename(path)
+    write_whole(path, msgspec.json.encode(message), quick=True)
 
 
 def receive(path: Path, kind: type[T], meanwhile: Callable[[], None] = lambda: None) -> T:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from paritycheck.dump import schema
+from paritycheck.files import write_whole
 from paritycheck.hooks.boot.launch import environment
 from paritycheck.hooks.boot.settings import Settings
 from paritycheck.paired.children import Child, child, common_environment
@@ -20,8 +21,9 @@ from paritycheck.paired.engine.client import (
     start_engine,
 )
 from paritycheck.paired.mailbox import READY, START, TrainerStart, post, receive
-from paritycheck.paired.recipe.load import recipe_text
+from paritycheck.paired.recipe.load import settings_of, stored_text
 from paritycheck.paired.recipe.schema import Recipe
+from paritycheck.private import recipe_setting, setting
 
 Say = Callable[[str], None]
 
@@ -29,8 +31,31 @@ Say = Callable[[str], None]
 def run_recipe(recipe: Recipe, capture: Settings, say: Say) -> None:
     if recipe.model:
         say(f"Finding {recipe.model}")
-    with start_engine(recipe, capture) as engine:
-        run_trainer(engine, recipe, capture, say)
+    try:
+        with start_engine(recipe, capture) as engine:
+            run_trainer(engine, recipe, capture, say)
+    finally:
+        _redact_logs(Path(capture.out) / LOGS, recipe)
+
+
+def _redact_logs(folder: Path, recipe: Recipe) -> None:
+    """An engine logs its arguments, and the logs are a part of the dump."""
+    given = [value for key, value in settings_of(recipe).items() if recipe_setting(key, value) != value]
+    # A very short text would also match within the log's own words.
+    texts = sorted({text for text in _texts(given) if len(text) > 3 and setting(text) != text}, key=len, reverse=True)
+    for log in folder.glob("*.log") if texts else ():
+        content = log.read_bytes()
+        for text in texts:
+            content = content.replace(text.encode(), setting(text).encode())
+        write_whole(log, content)
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
 
 
 def run_trainer(engine: RunningEngine, recipe: Recipe, capture: Settings, say: Say) -> None:
@@ -45,7 +70,7 @@ def run_trainer(engine: RunningEngine, recipe: Recipe, capture: Settings, say: S
         _unfinished(out),
         child("trainer", "paritycheck.paired.trainer.torchrun", lambda _: variables, out / LOGS) as trainer,
     ):
-        (out / schema.RECIPE_FILE).write_text(recipe_text(recipe), encoding="utf-8")
+        write_whole(out / schema.RECIPE_FILE, stored_text(recipe).encode())
         post(trainer.mailbox / START, TrainerStart(recipe, str(engine.host.mailbox / "model")))
         _loop(engine, trainer, recipe, out, say)
 

@@ -112,7 +112,7 @@ def test_a_mistake_is_named_with_its_fix(override, message):
         (b"dtype = ", "not valid TOML"),
         (b"\xff\xfe", "not UTF-8 text"),
         (b"a = " + b"[" * 100_000, "nested too deeply"),
-        (b"#" * 2**21, "limit of 1 MiB"),
+        (b"#" * 2**21, "limit of 256 KiB"),
     ],
     ids=range(7),
 )

@@ -1,6 +1,5 @@
 """What every cause may consult, and the phrases that they share."""
 
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from paritycheck.dump.schema import RECIPE_FILE
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.distances import measure
 from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, short, widen
+from paritycheck.private import shell_line
 from paritycheck.result.log_probs import LogProb
 
 _ULP_BINS = ("by 1", "by 2", "by up to 4", "by up to 16", "by up to 256", "by more than 256")
@@ -84,7 +84,7 @@ def _capture_command(dumps: Sequence[Dump]) -> str:
         recipe = dump.path / RECIPE_FILE
         words = [str(recipe)] if recipe.is_file() else dump.command or ["--", *first.process.command]
         commands.append(["paritycheck", "dump", "--values", "all", *words])
-    return " && ".join(dict.fromkeys(map(shlex.join, commands)))
+    return " && ".join(dict.fromkeys(map(shell_line, commands)))
 
 
 def load_both(tensors: tuple[Stored, Stored]) -> tuple[np.ndarray, np.ndarray] | None:

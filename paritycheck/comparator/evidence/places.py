@@ -1,7 +1,6 @@
 """What each side ran, and where in its code a finding lies."""
 
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import PurePath
@@ -11,6 +10,7 @@ from paritycheck.comparator.matching.groups import Group
 from paritycheck.comparator.pairing.stage import Pairing
 from paritycheck.dump.schema import RECIPE_FILE
 from paritycheck.dump.sites import is_input, is_step, parent_of, without_item
+from paritycheck.private import ARGUMENTS, shell_line
 from paritycheck.result import Finding, Origin, Place, Result
 
 
@@ -20,22 +20,27 @@ def origins(pairing: Pairing) -> tuple[Origin, ...]:
         if calls := [event for event in events if event.record.kind == "call"]:
             call = next((call for call in calls if call.record.grad), calls[0])
             dump = next(sides.dump for sides in pairing.split if call.folder in sides.dump.folders)
-            # The command that the user gave says more than that of a worker which it started.
-            words = dump.command or ["--", *call.folder.process.command]
-            program, *arguments = words[words.index("--") + 1 if "--" in words else 0 :] or [""]
             recipe = dump.path / RECIPE_FILE
             started = min(event.folder.process.started for event in calls)
             origin = Origin(
                 side=side,
                 command=f"the recipe {recipe}"
                 if recipe.is_file()
-                else shlex.join([PurePath(program).name, *arguments]),
+                else _program(dump.command or [], call.folder.process.command),
                 model=call.layout.model.rpartition(".")[2],
                 date=datetime.fromtimestamp(started // 10**9, timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
                 libraries=call.folder.process.libraries,
             )
             found.append(origin)
     return tuple(found)
+
+
+def _program(given: Sequence[str], own: Sequence[str]) -> str:
+    """The command that the user gave says more than that of a worker, unless it names only a launcher."""
+    given = given[given.index("--") + 1 :] if "--" in given else given
+    given, own = ([word for word in words if word != ARGUMENTS] for words in (given, own))
+    launcher, *rest = given or own or [""]
+    return shell_line([PurePath(launcher).name, *(rest or own[1:])])
 
 
 def locate(result: Result, case: Case) -> Result:

@@ -16,6 +16,7 @@ from paritycheck.families.registry import families, family_named
 from paritycheck.paired.model import family_of_model
 from paritycheck.paired.recipe.checks import check
 from paritycheck.paired.recipe.schema import Dtype, Recipe
+from paritycheck.private import is_withheld, recipe_setting
 from paritycheck.textfiles import parse_toml, read_toml, unknown_key
 
 DEFAULT_RECIPE = "sd3-fp16"
@@ -80,6 +81,19 @@ def settings_of(recipe: Recipe) -> Settings:
 
 def recipe_text(recipe: Recipe) -> str:
     return tomli_w.dumps(msgspec.to_builtins(recipe))
+
+
+def stored_text(recipe: Recipe) -> str:
+    """The recipe as a dump keeps it."""
+    return tomli_w.dumps(_tree({key: recipe_setting(key, value) for key, value in settings_of(recipe).items()}))
+
+
+def is_recipe(path: Path) -> bool:
+    """Whether this file has a recipe's keys and no others, whatever their values."""
+    try:
+        return path.is_file() and _flatten(read_toml(path), str(path)) is not None
+    except InputError:
+        return False
 
 
 def _read(source: str) -> Settings:
@@ -153,7 +167,7 @@ def _value(text: str, kind: inspect.Type | None) -> Any:
     return text if isinstance(kind, inspect.StrType) and not isinstance(value, str) else value
 
 
-def _build(settings: Settings, source: str) -> Recipe:
+def _tree(settings: Settings) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         table = _free_table(key)
@@ -162,8 +176,15 @@ def _build(settings: Settings, source: str) -> Recipe:
         for parent in parents:
             node = node.setdefault(parent, {})
         node[leaf] = value
+    return tree
+
+
+def _build(settings: Settings, source: str) -> Recipe:
+    if withheld := [key for key, value in settings.items() if is_withheld(value)]:
+        again = " ".join(f"--set {key}=VALUE" for key in withheld)
+        raise InputError(f"{source}: a dump keeps no text that could be a secret. Give it again: {again}")
     try:
-        recipe = msgspec.convert(tree, Recipe)
+        recipe = msgspec.convert(_tree(settings), Recipe)
     except msgspec.ValidationError as error:
         raise InputError(f"{source}: {_explain(error)}") from error
     try:
