@@ -39,6 +39,8 @@ class Settings:
     # The windows that passed which `watch` leaves on the disk, and the windows after which capture ends.
     keep: int | None = None
     stop_after: int | None = None
+    # Tells the processes of one `paritycheck dump -- COMMAND` from those of any other run.
+    run: str = ""
 
     def __post_init__(self) -> None:
         if self.side not in (None, "train", "rollout"):
