@@ -187,6 +187,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     instance: int = 0
     # The output (for a step, model_output) requires grad, or will once a checkpoint has run the call again.
     grad: bool = False
+    # The input sites whose tensor requires grad, as a learned prompt does.
+    learned: tuple[str, ...] = ()
     # An optimizer holds one of the instance's parameters.
     held: bool = False
     # The active adapters' names: None for a model without any, empty when they are switched off.
@@ -207,6 +209,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     step: int | None = None
     branch: Literal["positive", "negative"] | None = None
     warm_up: bool = False
+    # The request asked the engine for a rollout, so each of its steps should have a record.
+    rollout: bool = False
     # A step that drew its next latent, where others score a given one.
     drew: bool = False
     # For an update, the instances whose parameters the optimizer holds.

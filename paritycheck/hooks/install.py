@@ -8,6 +8,8 @@ from paritycheck.hooks.engines.registry import engines_for
 from paritycheck.hooks.frameworks.taps import Taps
 from paritycheck.hooks.loss.watch import LossWatch
 from paritycheck.hooks.recorder import compiled, discovery, forward, ranks, updates
+from paritycheck.hooks.recorder.call import Opened
+from paritycheck.hooks.recorder.modules import Wrappers
 
 
 def start(settings: Settings, discover: bool, imports: ImportWatcher | None = None) -> Capture:
@@ -15,6 +17,8 @@ def start(settings: Settings, discover: bool, imports: ImportWatcher | None = No
     capture = Capture(settings, imports or ImportWatcher())
     activate(capture)
     capture.open_folder()
+    capture.opened = Opened()
+    capture.wrappers = Wrappers(capture.opened)
     updates.install(capture)
     ranks.install(capture)
     compiled.install(capture)

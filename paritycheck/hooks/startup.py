@@ -32,9 +32,10 @@ class _Startup:
             start(decode(self._settings), discover=True, imports=self._imports)
         except Exception as error:
             from paritycheck.hooks.boot.interrupts import raise_if_from_handler
+            from paritycheck.private import error_line
 
             raise_if_from_handler(error)
-            abandon(f"{type(error).__name__}: {error}", self._settings)
+            abandon(error_line(error), self._settings)
 
 
 install = _Startup().install

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from paritycheck.comparator.judging.engines import stepless_requests, unread_weights
 from paritycheck.comparator.judging.ledger import capture_entry
 from paritycheck.comparator.matching.assembly import Assembled
 from paritycheck.comparator.matching.groups import Matching
@@ -53,12 +54,22 @@ def other_entries(matching: Matching) -> Iterator[LedgerEntry]:
                 "it with Ctrl-C or SIGTERM",
             )
     yield from (capture_entry("silent-tap", "doubt", doubt) for doubt in _silent_taps(pairing))
+    yield from (capture_entry("unseen", "doubt", doubt) for doubt in _unseen_in_engines(matching))
     events = [row.event for pair in matching.pairs for row in (pair.left, pair.right)]
     events += [event for own in pairing.events for event in own]
     if sites := [site for event in events if isinstance(event, Assembled | Sharded) for site in event.disagreeing]:
         yield capture_entry(
             "ranks-disagree", "fault", f"Ranks that should hold the same tensor disagree, first at {sites[0]}"
         )
+
+
+def _unseen_in_engines(matching: Matching) -> Iterator[str]:
+    pairing = matching.pairing
+    folders = dict.fromkeys(event.folder for events in pairing.events for event in events)
+    scores = pairing.training and any(event.record.kind == "step" for event in pairing.events[0])
+    trained = {(pair.recorded[1].event.folder, pair.right.record.seq) for pair in matching.pairs if scores}
+    yield from stepless_requests(folders, trained)
+    yield from unread_weights(folders)
 
 
 def _silent_taps(pairing: Pairing) -> Iterator[str]:

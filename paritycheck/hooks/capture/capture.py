@@ -3,14 +3,15 @@
 import atexit
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import os
 import threading
 import time
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from paritycheck.hooks.capture.places import caller
 from paritycheck.hooks.capture.process import describe, device_name, libraries, place_in_job
 from paritycheck.hooks.capture.sample import Sample
 from paritycheck.hooks.capture.windows import Windows
+from paritycheck.private import error_line
 
 if TYPE_CHECKING:
     from paritycheck.hooks.engines.protocol import Engine
@@ -34,14 +36,15 @@ if TYPE_CHECKING:
     from paritycheck.hooks.loss.watch import LossWatch
     from paritycheck.hooks.model.instances import Instance
     from paritycheck.hooks.model.weights import Facts
-    from paritycheck.hooks.recorder.call import Call
+    from paritycheck.hooks.recorder.call import Opened
+    from paritycheck.hooks.recorder.modules import Wrappers
     from paritycheck.hooks.tensors.forms import Form
 
 _ABSENT = object()
-
-
-class _Open(threading.local):
-    call: "Call | None" = None
+# What can be missing while calls are still recorded. Without calls or updates, nothing later could be judged.
+Evidence = Literal["the steps", "the loss and its gradients"]
+STEPS: Evidence = "the steps"
+LOSS: Evidence = "the loss and its gradients"
 
 
 class Capture:
@@ -54,8 +57,9 @@ class Capture:
         self.engines: tuple[Engine, ...] = ()
         self.instances: MutableMapping[Any, Instance] = weakref.WeakKeyDictionary()
         self.instance_numbers = itertools.count()
-        # The call of a DiT that each thread is in.
-        self.opened = _Open()
+        self.opened: Opened
+        self.wrappers: Wrappers
+        self._followers: list[Callable[[], None]] = []
         self.taps: Taps
         self.loss: LossWatch | None = None
         # The state of torch's default generators when the last call ended.
@@ -75,6 +79,8 @@ class Capture:
         self.lock = threading.RLock()
         self.optimizer_steps = 0
         self._lines: dict[str, str] = {}
+        # Why each observer that has failed did so.
+        self.lost: dict[Evidence, str] = {}
         self.windows = None if self.settings.every is None else Windows(self, self.settings.every)
         try:
             self.process = describe(self.settings)
@@ -83,7 +89,7 @@ class Capture:
         except OSError as error:
             raise_if_from_handler(error)
             self.stopped = True
-            abandon(str(error), encode(self.settings))
+            abandon(error_line(error), encode(self.settings))
 
     def begin_folder(self) -> None:
         """A folder needs no other: it has its own layouts, weights and values."""
@@ -96,11 +102,39 @@ class Capture:
             # An engine's folder without calls would read as an engine whose DiT was never seen.
             if name != ENGINES_FILE:
                 self.writer.add_line(name, text)
+        for reason in self.lost.values():
+            self.writer.end(schema.INCOMPLETE, reason)
 
     def patch(self, owner: Any, name: str, value: object) -> None:
         """Set an attribute of a class or module until the capture is closed."""
         self.undo.callback(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
         setattr(owner, name, value)
+
+    def hook(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        """Wrap a function, and later whatever the program puts in its place.
+
+        A replacement may call what it replaced, so `wrap` must make wrappers that can run inside each other.
+        """
+        ours: weakref.WeakSet[Any] = weakref.WeakSet()
+
+        def follow() -> None:
+            # A replacement that is no plain function is bound in another way than its wrapper would be.
+            function = inspect.getattr_static(owner, name, None)
+            if inspect.isfunction(function) and function not in ours:
+                ours.add(wrapper := wrap(function))
+                self.patch(owner, name, wrapper)
+
+        follow()
+        self.on_follow(follow)
+
+    def on_follow(self, follower: Callable[[], None]) -> None:
+        self._followers.append(follower)
+
+    def follow(self) -> None:
+        """Wrap again the hook points that have been replaced."""
+        with self.lock:
+            for follower in self._followers:
+                follower()
 
     def close(self) -> None:
         """Stop without marking the dump, and take the hooks away."""
@@ -179,14 +213,27 @@ class Capture:
         """Ask before recording what follows calls, such as a step."""
         if self.windows:
             self.windows.calls_followed = True
-        return self.recording and self.has_budget()
+        return STEPS not in self.lost and self.recording and self.has_budget()
+
+    def lose(self, evidence: Evidence, reason: str) -> None:
+        """End one observer's part. The folder is marked, and so is each later one, and the other observers go on."""
+        if evidence in self.lost:
+            return
+        self.lost[evidence] = reason = f"{evidence} could no longer be recorded: {reason}"
+        try:
+            if self._has_folder:
+                self.writer.end(schema.INCOMPLETE, reason)
+        except OSError:
+            self.stop(schema.INCOMPLETE, reason)
+        else:
+            warn(f"in process {os.getpid()}, {reason}")
 
     def stop(self, suffix: str, reason: str) -> None:
         if self.stopped:
             return
         self.stopped = True
         try:
-            self.writer.end(suffix, reason)
+            self.writer.end(schema.INCOMPLETE if self.lost else suffix, reason)
         except OSError:
             abandon(reason, encode(self.settings))
         else:

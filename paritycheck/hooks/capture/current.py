@@ -2,14 +2,13 @@
 
 import functools
 import os
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from paritycheck.dump import schema
 from paritycheck.hooks.boot.interrupts import raise_if_from_handler
-from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.capture import LOSS, STEPS, Capture, Evidence
+from paritycheck.private import error_line
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,31 +44,40 @@ def _leave_parents_folder() -> None:
 os.register_at_fork(after_in_child=_leave_parents_folder)
 
 
-def fail(reason: str | Exception) -> None:
-    """Stop capturing, and mark the dump incomplete."""
+def fail(reason: str | Exception, evidence: Evidence | None = None) -> None:
+    """Mark the dump incomplete, and stop recording `evidence`. Without one, or without a disk, stop capturing."""
     if isinstance(reason, Exception):
         raise_if_from_handler(reason)
     if isinstance(reason, OSError):
-        reason = f"the dump could not be written: {reason}"
+        reason, evidence = f"the dump could not be written: {error_line(reason)}", None
     elif isinstance(reason, Exception):
-        place = traceback.extract_tb(reason.__traceback__)[-1]
-        reason = f"a fault in the recorder: {reason!r} at {Path(place.filename).name}:{place.lineno}"
-    if capture := current():
+        reason = f"a fault in the recorder: {error_line(reason)}"
+    if (capture := current()) and evidence:
+        capture.lose(evidence, reason)
+    elif capture:
         capture.stop(schema.INCOMPLETE, reason)
 
 
-def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
-    """For the recorder's own work: a fault in it ends the capture, and the function returns None."""
+def guarded(function: Callable[P, T], evidence: Evidence | None = None) -> Callable[P, T | None]:
+    """For the recorder's own work: a fault in it goes to `fail`, and the function returns None."""
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            fail(error)
+            fail(error, evidence)
             return None
 
     return run
+
+
+def guards_steps(function: Callable[P, T]) -> Callable[P, T | None]:
+    return guarded(function, STEPS)
+
+
+def guards_loss(function: Callable[P, T]) -> Callable[P, T | None]:
+    return guarded(function, LOSS)
 
 
 def note(text: str) -> None:

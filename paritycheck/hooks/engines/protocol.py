@@ -1,6 +1,6 @@
 """What the recorder asks of a rollout engine. Nothing outside this folder names one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -25,6 +25,22 @@ class Names:
     owners: dict[str, str] = field(default_factory=dict)
     # Modules that take and give (batch, tokens, heads, width), where diffusers has the heads before the tokens.
     transposed: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Implied:
+    """A call that an engine's fast path stands for, as the plain path would have made it."""
+
+    # The engine's name for the module.
+    module: str
+    # None where the module was entered, and only its result is handed over later.
+    arguments: tuple[Any, ...] | None
+    result: Any
+
+
+# From a module's arguments and result, and the names of the modules that the DiT's call has entered: the calls to
+# record in place of the module's output. None records the output as it is.
+Shortcut = Callable[[Mapping[str, Any], Any, Container[str]], Iterable[Implied] | None]
 
 
 class LoraLayer(Protocol):
@@ -70,6 +86,12 @@ class Engine(Protocol):
 
     def names(self, model: Any, modules: Mapping[str, Any]) -> Names | None:
         """What diffusers calls the model's modules. They are given by path, parents first, below any wrapper."""
+
+    def shortcuts(self, modules: Mapping[str, Any]) -> dict[str, Shortcut]:
+        """For the modules, by path, in which a cache or a fused kernel may stand for other modules."""
+
+    def placeholders(self, model: Any) -> Callable[[Tensor], bool] | None:
+        """For a model whose layers are offloaded, a test for the tensors that are left in their weights' place."""
 
     def returns_bias(self, cls: type) -> bool:
         """Whether a layer of this class returns its bias beside its output."""

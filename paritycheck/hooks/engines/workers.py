@@ -17,6 +17,7 @@ def watch_worker(capture: Capture, engine: str, module: str, name: str, moved: C
     def started() -> None:
         if current() is capture:
             capture.add_line(ENGINES_FILE, engine)
+            capture.follow()
 
     @guarded
     def hook(imported: ModuleType) -> None:

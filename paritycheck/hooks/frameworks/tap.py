@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritycheck.hooks.capture.current import current, fail, guarded, note
+from paritycheck.hooks.capture.capture import STEPS
+from paritycheck.hooks.capture.current import current, fail, guards_steps, note
 from paritycheck.hooks.engines.protocol import row_fraction
 from paritycheck.hooks.frameworks.entries import Step
 from paritycheck.hooks.frameworks.reading import read_arguments, read_results, read_schedule, read_settings
@@ -23,6 +25,15 @@ class Tap:
     name: str
     step: Step
     asked: bool
+    # The function took the place of a tapped one, which it may only pass its arguments to.
+    replaces: bool = False
+
+
+class _Recorded(threading.local):
+    steps = 0
+
+
+_recorded = _Recorded()
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class _Open:
     finish: Callable[[Any, Any], None]
 
 
-@guarded
+@guards_steps
 def _open(tap: Tap, function: Callable[..., Any], args: Any, kwargs: Any) -> _Open | None:
     capture = current()
     if capture is None or torch._C._current_graph_task_id() != -1 or not capture.has_room():
@@ -52,9 +63,11 @@ def _open(tap: Tap, function: Callable[..., Any], args: Any, kwargs: Any) -> _Op
     known = read_arguments(step, arguments)
     sample, output, given = known["sample"], known["model_output"], known["prev_sample"]
     if not (isinstance(sample, Tensor) and isinstance(output, Tensor) and sample.dim() and len(sample)):
+        if tap.replaces:
+            return None
         problem = f"{name} has no tensors called sample and model_output"
         if tap.asked:
-            fail(f"the tap {problem}; tap another function, or use tap()")
+            fail(f"the tap {problem}; tap another function, or use tap()", STEPS)
         else:
             note(f"A step was left out: {problem}.")
         return None
@@ -71,8 +84,13 @@ def _open(tap: Tap, function: Callable[..., Any], args: Any, kwargs: Any) -> _Op
     if usually := read_arguments(usual, arguments) if tap.asked and step != usual else None:
         add_tensors(sheet, _given(usual, usually, len(sample)), judged=False)
 
-    @guarded
+    steps_before = _recorded.steps
+
+    @guards_steps
     def finish(result: Any, as_asked: Any) -> None:
+        if tap.replaces and _recorded.steps != steps_before:
+            return
+        _recorded.steps += 1
         add_tensors(sheet, _returned(step, known, result, sample))
         if usually:
             add_tensors(sheet, _returned(usual, usually, as_asked, sample), judged=False)
@@ -104,7 +122,7 @@ def _request(step: Step, bound: inspect.BoundArguments) -> frozenset[str]:
     return frozenset(extra)
 
 
-@guarded
+@guards_steps
 def _without(result: Any, extra: frozenset[str]) -> Any:
     if not isinstance(result, Mapping) or extra.isdisjoint(result):
         return result
@@ -125,5 +143,11 @@ def tapped(tap: Tap, function: Callable[..., Any]) -> Callable[..., Any]:
         call.finish(result, as_asked)
         return as_asked
 
-    step._paritycheck_tap = tap  # type: ignore[attr-defined]
+    step._paritycheck_tap = step, tap  # type: ignore[attr-defined]
     return step
+
+
+def tap_of(function: Any) -> Tap | None:
+    """`functools.wraps` copies the mark to the program's own wrappers, so the mark names its function."""
+    marked, tap = getattr(function, "_paritycheck_tap", (None, None))
+    return tap if marked is getattr(function, "__func__", function) else None

@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from paritycheck.hooks.capture.capture import Capture
-from paritycheck.hooks.capture.current import guarded, note
+from paritycheck.hooks.capture.current import guards_steps, note
 from paritycheck.hooks.frameworks.entries import Step, frameworks
 from paritycheck.hooks.frameworks.hook_points import describe_hook_points, loaded_modules
-from paritycheck.hooks.frameworks.tap import Tap, tapped
+from paritycheck.hooks.frameworks.tap import Tap, tap_of, tapped
 from paritycheck.hooks.tensors.nested import qualified
 
 
@@ -25,7 +25,9 @@ class Taps:
         # In order, since the first name that reaches a function is the one that its records have.
         self._waiting: dict[str, None] = {}
         self._asked: list[str] = []
-        self._set: set[str] = set()
+        # For each function that is tapped, its module and what was last found under its name.
+        self._set: dict[str, tuple[ModuleType, Any]] = {}
+        capture.on_follow(self._follow)
         self._modules_seen = 0
         self.add(capture.settings.taps)
         self._watch(self._steps)
@@ -55,19 +57,24 @@ class Taps:
             if module is main or (module is not None and not getattr(module.__spec__, "_initializing", False)):
                 self._wrap(name, module)
 
-    @guarded
+    @guards_steps
     def trainer_runs(self) -> None:
         """Leave in the dump what is needed to explain a step that never fires. Only an import can change it."""
         if len(sys.modules) != self._modules_seen:
             self._modules_seen = len(sys.modules)
             describe_hook_points(self._capture, self._frameworks, self._asked, self._set)
 
-    @guarded
-    def _wrap(self, name: str, module: ModuleType) -> None:
-        *owners, attribute = name.partition(":")[2].split(".")
-        owner: Any = module
-        for part in owners:
-            owner = getattr(owner, part, None)
+    @guards_steps
+    def _follow(self) -> None:
+        for name, (module, known) in list(self._set.items()):
+            if (found := inspect.getattr_static(*_place(name, module), None)) is not known:
+                self._set[name] = module, found
+                if inspect.isfunction(getattr(found, "__func__", found)):
+                    self._wrap(name, module, replaces=True)
+
+    @guards_steps
+    def _wrap(self, name: str, module: ModuleType, replaces: bool = False) -> None:
+        owner, attribute = _place(name, module)
         function, asked = getattr(owner, attribute, None), name in self._asked
         if not callable(function):
             if asked and module is not sys.modules["__main__"]:
@@ -77,12 +84,14 @@ class Taps:
         step = self._entry(name, function)
         if step is None and not asked:
             return
-        self._set.add(name)
-        if (tap := getattr(function, "_paritycheck_tap", None)) is not None:
-            if asked and not tap.asked:
-                tap.name, tap.asked = name, True
-            return
-        tap = Tap(name, step or Step(function=name), asked)
+        if (tap := tap_of(function)) is None:
+            replaces |= hasattr(function, "_paritycheck_tap")
+            self._put(Tap(name, step or Step(function=name), asked, replaces), owner, attribute, function)
+        elif asked and not tap.asked:
+            tap.name, tap.asked = name, True
+        self._set[name] = module, inspect.getattr_static(owner, attribute, None)
+
+    def _put(self, tap: Tap, owner: Any, attribute: str, function: Callable[..., Any]) -> None:
         stored = inspect.getattr_static(owner, attribute, None)
         if isinstance(stored, staticmethod | classmethod):
             self._capture.patch(owner, attribute, type(stored)(tapped(tap, stored.__func__)))
@@ -103,6 +112,12 @@ class Taps:
         ):
             return None
         return step
+
+
+def _place(name: str, module: ModuleType) -> tuple[Any, str]:
+    """The module or class that holds the function of this name, and its attribute."""
+    *owners, attribute = name.partition(":")[2].split(".")
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), owners, module), attribute
 
 
 def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump.loss import Backward, Ratio, Residual, sampled_positions
+from paritycheck.hooks.capture.current import guards_loss
 from paritycheck.hooks.loss.graph import (
     Exponential,
     Mark,
@@ -72,6 +73,7 @@ class _Ratio:
         self._pulled = torch.zeros_like(self._values, dtype=torch.bool)
         self.hook = found.node.register_prehook(self._see_gradient)
 
+    @guards_loss
     def _see_gradient(self, gradients: Sequence[Tensor | None]) -> None:
         if gradients[0] is not None and (local := plain(gradients[0])) is not None:
             with unobserved():

@@ -13,8 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from paritycheck.dump.loss import Backward, Update, encode_entry
 from paritycheck.dump.writer import Writer
-from paritycheck.hooks.capture.capture import Capture
-from paritycheck.hooks.capture.current import current, guarded, note
+from paritycheck.hooks.capture.capture import LOSS, Capture
+from paritycheck.hooks.capture.current import current, guards_loss, note
 from paritycheck.hooks.loss.backward import Pass, measure_underflow
 from paritycheck.hooks.loss.graph import MARK, Mark
 from paritycheck.hooks.loss.parts import Names
@@ -61,7 +61,7 @@ class LossWatch:
             try:
                 backward(tensors, *args, **kwargs)
             finally:
-                seen.close()
+                guards_loss(seen.close)()
             self._after_backward(seen)
             return None
 
@@ -70,6 +70,7 @@ class LossWatch:
         capture.undo.enter_context(register_optimizer_step_pre_hook(self._pre_hook))
         capture.undo.enter_context(register_optimizer_step_post_hook(self._post_hook))
 
+    @guards_loss
     def mark(self, outputs: Sequence[Tensor], rows: int, seq: int) -> None:
         """Leave the number of a call's record on its outputs' graph."""
         mark = Mark(self._capture.writer.path, seq, rows)
@@ -82,20 +83,20 @@ class LossWatch:
             if output.grad_fn is not None:
                 output.grad_fn.metadata[MARK] = [mark]  # type: ignore[index]
                 if index == 0 and output.dtype == torch.float16:
-                    output.register_hook(functools.partial(guarded(measure_underflow), mark))
+                    output.register_hook(functools.partial(guards_loss(measure_underflow), mark))
 
     def _is_recording(self, marked: bool = False) -> bool:
         """A loss belongs to a window if one of its calls did, even where a later call was left out."""
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        wanted = current() is self._capture and (marked or self._capture.recording)
+        wanted = current() is self._capture and LOSS not in self._capture.lost and (marked or self._capture.recording)
         return wanted and not capturing and self._capture.has_budget()
 
     def _write(self, writer: Writer, entry: Backward | Update) -> None:
         with self._capture.lock:
-            if not self._capture.stopped:
+            if not (self._capture.stopped or LOSS in self._capture.lost):
                 writer.add_file(*encode_entry(next(self._files), entry))
 
-    @guarded
+    @guards_loss
     def _before_backward(self, tensors: Any) -> Pass | None:
         # A reentrant checkpoint runs a backward pass within the loss's.
         if torch._C._current_graph_task_id() != -1:
@@ -107,7 +108,7 @@ class LossWatch:
         roots = [each.grad_fn for each in given if isinstance(each, Tensor) and each.grad_fn is not None]
         return Pass(roots, self._hooks, self._checkpointed)
 
-    @guarded
+    @guards_loss
     def _after_backward(self, seen: Pass) -> None:
         writer = self._capture.writer
         # A graph may outlive the folder that holds its calls.
@@ -124,7 +125,7 @@ class LossWatch:
         else:
             self._after_step(optimizer)
 
-    @guarded
+    @guards_loss
     def _before_step(self, optimizer: Any, has_closure: bool) -> None:
         """Where one optimizer's step calls another's, the inner one is recorded."""
         self._open = None
@@ -157,7 +158,7 @@ class LossWatch:
                 step.read_gradients()
         self._open = _OpenStep(step, capture.writer, capture.writer.seq, has_closure) if step.weights else None
 
-    @guarded
+    @guards_loss
     def _after_step(self, optimizer: Any) -> None:
         opened = self._open
         if opened is None or opened.step.optimizer is not optimizer:

@@ -29,7 +29,9 @@ class Instance:
     # The calls that are open, and what their wrappers replaced.
     open_calls: int = 0
     undo: list[Any] = field(default_factory=list)
-    # For each module, the forward that was last wrapped and its wrapper, which most calls can use again.
+    # The modules that are watched through a wrapper on a class, by that class and their id.
+    routes: dict[tuple[type, int], Node] = field(default_factory=dict)
+    # For each other module, the forward that was last wrapped and its wrapper, which most calls use again.
     wrappers: dict[Node, tuple[object, Any]] = field(default_factory=dict)
     # The weights as they were last read.
     version: "Version | None" = None

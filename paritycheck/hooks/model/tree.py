@@ -1,18 +1,19 @@
 """A DiT's modules under their site names, with wrappers looked through."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from operator import methodcaller
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from paritycheck.dump.schema import Lora, Module, Scalar
 from paritycheck.dump.sites import argument_site
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.places import forward_source
-from paritycheck.hooks.engines.protocol import LoraLayer, Names
+from paritycheck.hooks.engines.protocol import LoraLayer, Names, Shortcut
 from paritycheck.hooks.model.attributes import Attributes, settings_of
 from paritycheck.hooks.model.config import config_of
 from paritycheck.hooks.model.lora import lora_layer
@@ -54,6 +55,7 @@ class Node:
     traces_ops: bool = False
     # For a unit that is gathered on its own inside a LoRA wrapper: that wrapper.
     owner: "Node | None" = None
+    shortcut: Shortcut | None = None
     settings: dict[str, Scalar] = field(default_factory=dict)
     source: str | None = None
     lora: Lora | tuple[Lora, ...] | None = None
@@ -94,20 +96,24 @@ class Tree:
         self._seen: set[int] = {id(model)}
         self._children: list[dict[str, Any]] = []
         self._known_children: list[tuple[Any, ...]] = []
-        proxy = weakref.proxy(model)
+        proxy, self._model = weakref.proxy(model), weakref.ref(model)
         self.root = Node(proxy, proxy, "", forward_signature(type(model).forward), qualified(type(model)), entry=None)
         self.nodes.append(self.root)
         self._add_children(self.root, model, visible=True)
         natives = {node.native: node.base for node in self.nodes}
         self.names = next(filter(None, (engine.names(model, natives) for engine in self._engines)), Names())
+        self.by_native = {node.native: node for node in self.nodes}
+        owners = [engine for engine in self._engines if engine.owns(type(model))]
+        shortcuts = {path: shortcut for engine in owners for path, shortcut in engine.shortcuts(natives).items()}
         for node in self.nodes:
+            node.shortcut = shortcuts.get(node.native)
             node.paths = self.names.fused.get(node.native) or (self.names.modules.get(node.native, node.native),)
             node.settings, node.transposed = settings_of(node.base), node.native in self.names.transposed
             node.source = forward_source(node.base)
             node.traces_ops = _matches(node, settings.ops)
             node.recorded = not settings.sites or node.traces_ops or _matches(node, settings.sites)
             node.path, node.fused = node.paths[0], len(node.paths) > 1
-            if node.recorded and not node.fused and node.signature.positional:
+            if node.recorded and not (node.fused or node.shortcut) and node.signature.positional:
                 node.first_argument = argument_site(node.path, node.signature.positional[0])
         self.watched = [node for node in self.nodes if node.entry]
         self.adapted = {node: node.adapter for node in self.nodes if node.adapter}
@@ -117,6 +123,10 @@ class Tree:
             for unit in adapter.layer.modules()
             if node.entry and unit is not node.module and gathers_alone(unit)
         ]
+        # The classes whose code may have been traced by the compiler.
+        self.traced = {
+            cls for node in self.nodes if node.compiled for each in node.module.modules() for cls in type(each).__mro__
+        }
         self._members = {*map(id, model.modules())}
         self.probe = Probe(list(model.modules()))
         self.config = "" if settings.values == "boundary" else config_of(model)
@@ -128,6 +138,11 @@ class Tree:
 
     def has(self, module: Any) -> bool:
         return id(module) in self._members
+
+    def placeholders(self) -> Callable[[Tensor], bool] | None:
+        """Where an engine offloads the layers, a test for what it leaves in their weights' place."""
+        model = self._model()
+        return next(filter(None, (engine.placeholders(model) for engine in self._engines)), None)
 
     def _remember(self, module: Any) -> None:
         self._children.append(module._modules)

@@ -59,6 +59,10 @@ class Weighing:
         merged = [getattr(adapter.layer, "merged", None) for adapter in tree.adapted.values()]
         self._signs = (capture.writer, tree, capture.optimizer_steps, compiled, counted, on_host, merged)
         known = instance.version
+        # The probe cannot see offloaded weights, and no reading after the call could. Each request reads them all.
+        self._offloaded = tree.placeholders() is not None
+        if known and self._offloaded and (request is None or known.request != request):
+            known = None
         self._known = known if known and known.signs == self._signs and known.valued >= keep else None
         self.reading: Reading | None = None
         if self._known is None:
@@ -74,7 +78,7 @@ class Weighing:
         version, reading, on_device = self._known, self.reading, self._on_device()
         if reading:
             reading.resolve()
-        if version and version.on_device != on_device:
+        if version and version.on_device != on_device and not self._offloaded:
             return self._read_late(None)
         if reading and reading.lacking:
             return self._read_late(reading)

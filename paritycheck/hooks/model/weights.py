@@ -60,6 +60,7 @@ class Reading:
         self.kept = Kept(capture)
         # It was not thorough, and met a new weight.
         self.lacking = False
+        self._is_placeholder = tree.placeholders()
         self._entered: set[Node] = set()
         self._done: set[tuple[Node, str]] = set()
         self._pending: list[Callable[[], None]] = []
@@ -105,7 +106,8 @@ class Reading:
             if (node, name) in self._done:
                 continue
             known_as = names.weights.get(f"{node.native}.{name}".removeprefix("."), name)
-            if (tensor := as_seen(given, running)) is None:
+            tensor = as_seen(given, running)
+            if tensor is None or (self._is_placeholder and self._is_placeholder(tensor)):
                 for path in node.paths:
                     found.setdefault((names.owners.get(node.native, path), known_as), None)
                 continue

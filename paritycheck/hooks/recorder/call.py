@@ -1,5 +1,6 @@
 """What is recorded of one forward of a DiT."""
 
+import threading
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import dtype_name, named_scalars, named_tensors, plain
 from paritycheck.hooks.tensors.sheet import Sheet
 
-# What a module's exit needs from its entry: which of its calls this is, and a fused projection's arguments.
+# What a module's exit needs from its entry: which of its calls this is, and the arguments if it needs them.
 Entered = tuple[int, dict[str, Any]]
 _FIRST_TIME: Entered = (1, {})
 
@@ -113,12 +114,14 @@ class Call:
             "adapters": adapters_of(tree),
             "autocast": autocast_dtype(self._device),
             "compiled": compiled,
+            "learned": tuple(site for site, tensor in inputs if tensor.requires_grad),
         }
         if label := CURRENT_LABEL.get():
             self._fields["side" if label in ("rollout", "train") else "label"] = label
         self._checkpointed = will_run_again(inputs)
         self._keep = capture.settings.values == "all"
         self._counts: dict[Node, int] = {}
+        self._entered: set[str] = set()
         self._taps: dict[str, int] = {}
         # Modules that have returned, and whose forward hooks are still to run.
         self.hooked: dict[Node, Entered] = {}
@@ -173,6 +176,8 @@ class Call:
             if node.owner is not None or self.capture.stopped:
                 return None
             count = self._counts[node] = self._counts.get(node, 0) + 1
+            if node.shortcut:
+                self._entered.add(node.native)
             if node.adapter:
                 # diffusers scales adapters for the length of a forward, so this is the time to look.
                 node.lora = node.adapter.state()
@@ -184,7 +189,7 @@ class Call:
             arguments = node.signature.bind(args, kwargs)
             if node.recorded:
                 self._add_arguments(node.path, count, arguments)
-            return count, arguments if node.fused else {}
+            return count, arguments if node.fused or node.shortcut else {}
         except Exception as error:
             fail(error)
             return None
@@ -192,10 +197,10 @@ class Call:
     def leave(self, node: Node, entered: Entered, result: Any) -> None:
         """Record a module's outputs."""
         try:
-            if not node.recorded:
-                return
             if node.returns_bias and isinstance(result, tuple):
                 result = result[0]
+            if (node.shortcut and entered[1] and self._add_implied(node, entered, result)) or not node.recorded:
+                return
             if node.transposed:
                 result = _heads_first(result)
             if node.fused:
@@ -207,6 +212,19 @@ class Call:
                     self.sheet.add(site, "output", node.path, tensor, self._keep)
         except Exception as error:
             fail(error)
+
+    def _add_implied(self, node: Node, entered: Entered, result: Any) -> bool:
+        """Record the calls that a fast path stands for, if the module took one."""
+        assert node.shortcut is not None
+        with unobserved():
+            found = node.shortcut(entered[1], result, self._entered)
+            calls = None if found is None else list(found)
+        for implied in calls or ():
+            other = self.tree.by_native[implied.module]
+            if implied.arguments is not None:
+                self.enter(other, implied.arguments, {})
+            self.leave(other, (self._counts.get(other, 1), {}), implied.result)
+        return calls is not None
 
     def _add_arguments(self, path: str, count: int, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
@@ -276,3 +294,9 @@ class Call:
         )
         if grad and self.capture.loss:
             self.capture.loss.mark(outputs, self.sheet.batch, seq)
+
+
+class Opened(threading.local):
+    """The call of a DiT that each thread is in."""
+
+    call: Call | None = None

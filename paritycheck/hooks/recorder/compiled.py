@@ -8,7 +8,8 @@ import torch
 
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import active, guarded
-from paritycheck.hooks.recorder.forward import Forward, record
+from paritycheck.hooks.recorder.forward import record
+from paritycheck.hooks.recorder.modules import Forward
 from paritycheck.hooks.tensors.nested import ancestry
 
 # Wrappers that pass their arguments on unchanged, and the attribute that holds what they wrap.

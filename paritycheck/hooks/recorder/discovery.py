@@ -54,6 +54,7 @@ def install(capture: Capture) -> None:
                 capture.add_line(CLASSES_FILE, qualified(cls))
         if wanted[cls]:
             watch(capture, model)
+            capture.follow()
 
     def meeting(original: Any) -> Any:
         @functools.wraps(original)

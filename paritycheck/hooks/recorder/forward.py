@@ -1,108 +1,26 @@
-"""Watch a DiT's forward.
-
-The DiT's class is wrapped as long as the capture lasts. Its modules are wrapped only while a call is open, in their
-instance dictionaries: that is inside FSDP2's hooks, catches direct calls of `forward`, and is gone before a deep copy
-or a checkpoint's recompute could meet it.
-"""
+"""Watch a DiT's forward. Its class is wrapped as long as the capture lasts."""
 
 import functools
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
-from paritycheck.dump.sites import repeated_site
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import active, current, fail, guarded, note
 from paritycheck.hooks.model.instances import Instance
-from paritycheck.hooks.model.tree import Node, Tree
+from paritycheck.hooks.model.tree import Tree
 from paritycheck.hooks.recorder.admission import Admission
 from paritycheck.hooks.recorder.call import Call, boundary_inputs
-from paritycheck.hooks.recorder.ops import Operators
+from paritycheck.hooks.recorder.modules import HOOK_KEY, Forward, hooks_follow, with_ops, without_wrappers
 from paritycheck.hooks.tensors import steps
 from paritycheck.hooks.tensors.nested import plain, qualified
 from paritycheck.hooks.tensors.signature import forward_signature
 
-Forward = Callable[..., Any]
-_MODULE_FILE = torch.nn.Module._call_impl.__code__.co_filename
-_HOOK_KEY = "paritycheck"
-_ABSENT = object()
-
-
-def _hooks_follow(module: Any, depth: int) -> bool:
-    """Forward hooks run after `forward` only when torch called it, and not when user code did."""
-    return bool(module._forward_hooks) and sys._getframe(depth + 1).f_code.co_filename == _MODULE_FILE
-
-
-def _watch(capture: Capture, node: Node, tree: Tree, inner: Forward) -> Forward:
-    opened = capture.opened
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (call := opened.call) is None or call.tree is not tree:
-            return inner(*args, **kwargs)
-        if (entered := call.enter(node, args, kwargs)) is None:
-            return inner(*args, **kwargs)
-        if node.traces_ops and not node.compiled and not call.tracing_ops:
-            result = _with_ops(call, node.path, entered[0], inner, args, kwargs)
-        else:
-            result = inner(*args, **kwargs)
-        if call.reading:
-            call.returned(node)
-        if _HOOK_KEY in node.module._forward_hooks and _hooks_follow(node.module, 1):
-            call.hooked[node] = entered
-        else:
-            call.leave(node, entered, result)
-        return result
-
-    forward.__wrapped__ = inner  # type: ignore[attr-defined]
-    return forward
-
-
-def _with_ops(call: Call, path: str, count: int, inner: Forward, args: Any, kwargs: Any) -> Any:
-    call.tracing_ops = True
-    try:
-        with Operators(call.sheet, repeated_site(path, count), path):
-            return inner(*args, **kwargs)
-    finally:
-        call.tracing_ops = False
-
-
-def _after_hooks(capture: Capture, node: Node, module: Any, args: Any, result: Any) -> None:
-    if not is_compiling() and (call := capture.opened.call) and (entered := call.hooked.pop(node, None)):
-        call.leave(node, entered, result)
-
-
-def _wrap_modules(capture: Capture, instance: Instance, tree: Tree) -> None:
-    for node in tree.watched:
-        module, own, entry = node.module, node.module.__dict__, node.entry
-        assert entry is not None
-        before = own.get(entry, _ABSENT)
-        inner = type(module).forward if before is _ABSENT else before
-        made = instance.wrappers.get(node)
-        if made is None or made[0] is not inner:
-            made = instance.wrappers[node] = (inner, _watch(capture, node, tree, getattr(module, entry)))
-            made[1]._paritycheck_hides = before  # type: ignore[attr-defined]
-        instance.undo.append((own, entry, made[1], before))
-        own[entry] = made[1]
-        if module._forward_hooks and entry == "forward":
-            hook = module._forward_hooks[_HOOK_KEY] = functools.partial(_after_hooks, capture, node)
-            instance.undo.append((module._forward_hooks, _HOOK_KEY, hook, _ABSENT))
-
-
-def _unwrap_modules(instance: Instance) -> None:
-    for table, key, ours, before in instance.undo:
-        if table.get(key) is ours:
-            if before is _ABSENT:
-                del table[key]
-            else:
-                table[key] = before
-    instance.undo.clear()
-
 
 @guarded
 def _open(capture: Capture, model: Any, instance: Instance, args: Any, kwargs: Any, compiled: bool) -> Call | None:
+    capture.follow()
     # Within a backward pass, a forward is a checkpoint's recompute.
     if torch._C._current_graph_task_id() != -1 or not capture.has_budget():
         return None
@@ -126,15 +44,15 @@ def _open(capture: Capture, model: Any, instance: Instance, args: Any, kwargs: A
         capture.taps.wrap_scripts()
         if not instance.open_calls:
             # An exception from a signal handler may have left some wrappers in place.
-            _unwrap_modules(instance)
+            capture.wrappers.unwrap(instance)
         if instance.tree is None or not (instance.open_calls or instance.tree.refresh()):
             instance.tree, instance.wrappers = Tree(model, capture), {}
         tree = instance.tree
         if admission and not admission.has_rows_on(tree):
             return None
         call = Call(capture, instance, tree, arguments, inputs, compiled, admission.sketches if admission else None)
-        if not compiled and call.sheet.rows and not instance.undo:
-            _wrap_modules(capture, instance, tree)
+        if not compiled and call.sheet.rows:
+            capture.wrappers.wrap(instance, tree)
         instance.open_calls += 1
     return call
 
@@ -144,7 +62,7 @@ def _close(call: Call) -> None:
     with call.capture.lock:
         call.instance.open_calls -= 1
         if not call.instance.open_calls:
-            _unwrap_modules(call.instance)
+            call.capture.wrappers.unwrap(call.instance)
 
 
 def record(model: Any, forward: Forward, args: Any, kwargs: Any, compiled: bool = False) -> Any:
@@ -156,25 +74,25 @@ def record(model: Any, forward: Forward, args: Any, kwargs: Any, compiled: bool 
     try:
         capture.opened.call = call
         # Left by a call whose own hooks raised.
-        model._forward_hooks.pop(_HOOK_KEY, None)
+        model._forward_hooks.pop(HOOK_KEY, None)
         if call.tree.root.traces_ops and not compiled:
-            result = _with_ops(call, "", 1, forward, args, kwargs)
+            result = with_ops(call, "", 1, forward, args, kwargs)
         else:
             result = forward(*args, **kwargs)
     finally:
         capture.opened.call = None
         _close(call)
     call.end_of_forward()
-    if compiled or not _hooks_follow(model, 2):
+    if compiled or not hooks_follow(model, 2):
         call.write(result)
         return result
 
-    model._forward_hooks[_HOOK_KEY] = functools.partial(_after_root_hooks, call)
+    model._forward_hooks[HOOK_KEY] = functools.partial(_after_root_hooks, call)
     return result
 
 
 def _after_root_hooks(call: Call, model: Any, args: Any, result: Any) -> None:
-    model._forward_hooks.pop(_HOOK_KEY, None)
+    model._forward_hooks.pop(HOOK_KEY, None)
     call.write(result)
 
 
@@ -202,16 +120,8 @@ def hide_from_copies(capture: Capture) -> None:
     @functools.wraps(get_state)
     def __getstate__(self: Any) -> dict[str, Any]:
         state = get_state(self)
-        if any(each.tree and each.tree.has(self) for each in list(capture.instances.values())):
-            hidden = getattr(state.get("forward"), "_paritycheck_hides", None)
-            if hidden is _ABSENT:
-                del state["forward"]
-            elif hidden is not None:
-                state["forward"] = hidden
-            if state["_forward_hooks"]:
-                state["_forward_hooks"] = state["_forward_hooks"].copy()
-                state["_forward_hooks"].pop(_HOOK_KEY, None)
-        return state
+        watched = any(each.tree and each.tree.has(self) for each in list(capture.instances.values()))
+        return without_wrappers(state) if watched else state
 
     capture.patch(torch.nn.Module, "__getstate__", __getstate__)
 

@@ -8,7 +8,7 @@ import sys
 
 _OLDEST_CAPTURED = (3, 10)
 # Other installs' copies of this file are skipped too, or two of them would run each other for ever.
-_OURS = (os.path.join("paritycheck", "hooks", "boot", "site"), os.path.join("paritycheck", "hooks", "_site"))
+_OURS = os.path.join("paritycheck", "hooks", "boot", "site")
 
 
 def _start():  # type: () -> None

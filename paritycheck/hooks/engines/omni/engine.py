@@ -1,8 +1,10 @@
 """vLLM-Omni behind the Engine protocol."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from paritycheck.dump.engines import ENGINE_FLAG, VLLM_OMNI
 from paritycheck.dump.schema import Scalar
@@ -11,11 +13,12 @@ from paritycheck.hooks.engines.omni.context import DIFFUSION, Context, engine_co
 from paritycheck.hooks.engines.omni.lora import LoraHooks, OmniLora
 from paritycheck.hooks.engines.omni.names import diffusers_names
 from paritycheck.hooks.engines.omni.requests import RequestHooks
-from paritycheck.hooks.engines.protocol import LoraLayer, Names, Parallel
+from paritycheck.hooks.engines.protocol import LoraLayer, Names, Parallel, Shortcut
 from paritycheck.hooks.tensors.nested import ancestry
 
 # Its DiTs have no base class in common, but keep diffusers' names. SDXL's is a part of a UNet.
 _DIT = re.compile(r"(?!SDXL)\w+(Transformer[23]DModel|DiTModel)")
+_OFFLOADS = ("enable_layerwise_offload", "enable_distributed_layerwise_offload")
 
 
 def _own_bases(cls: type) -> list[type]:
@@ -65,6 +68,14 @@ class Omni:
 
     def names(self, model: Any, modules: Mapping[str, Any]) -> Names | None:
         return diffusers_names(model, modules) if self.owns(type(model)) else None
+
+    def shortcuts(self, modules: Mapping[str, Any]) -> dict[str, Shortcut]:
+        return {}
+
+    def placeholders(self, model: Any) -> Callable[[Tensor], bool] | None:
+        if not (self.owns(type(model)) and any(getattr(engine_config(), name, False) for name in _OFFLOADS)):
+            return None
+        return lambda tensor: tensor.shape == (0,) and tensor.is_floating_point()
 
     def returns_bias(self, cls: type) -> bool:
         return "LinearBase" in ancestry(cls)

@@ -109,15 +109,17 @@ class LoraHooks:
         self._before(DiffusionBaseLinearLayerWithLoRA, "set_lora", self._binding)
 
     def _before(self, cls: type, name: str, listen: Callable[[Any, dict[str, Any]], None]) -> None:
-        original = getattr(cls, name)
-        signature = Signature.of(original, skip=1)
+        signature = Signature.of(getattr(cls, name), skip=1)
 
-        @functools.wraps(original)
-        def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
-            listen(owner, signature.bind(args, kwargs))
-            return original(owner, *args, **kwargs)
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(original)
+            def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
+                listen(owner, signature.bind(args, kwargs))
+                return original(owner, *args, **kwargs)
 
-        self._capture.patch(cls, name, method)
+            return method
+
+        self._capture.hook(cls, name, wrap)
 
     @guarded
     def _folding(self, weights: Any, given: dict[str, Any]) -> None:

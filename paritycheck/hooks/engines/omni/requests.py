@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paritycheck.dump.engines import VLLM_OMNI
 from paritycheck.hooks.capture.capture import Capture
-from paritycheck.hooks.capture.current import current, guarded, note
+from paritycheck.hooks.capture.current import current, guarded, guards_steps, note
 from paritycheck.hooks.engines.omni.context import DIFFUSION, Context, moved, parallel
 from paritycheck.hooks.engines.protocol import row_fraction
 from paritycheck.hooks.engines.workers import watch_worker
@@ -43,11 +43,12 @@ class RequestHooks:
         runner = getattr(module, "DiffusionModelRunner", None)
         for name in _SERVING:
             if hasattr(runner, name):
-                self._capture.patch(runner, name, self._serving(name, getattr(runner, name)))
+                self._hook(runner, name, functools.partial(self._serving, name))
 
-    def _serving(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        signature = Signature.of(original, skip=1)
+    def _hook(self, cls: Any, name: str, wrap: Callable[[Signature, Any], Any]) -> None:
+        self._capture.hook(cls, name, functools.partial(wrap, Signature.of(getattr(cls, name), skip=1)))
 
+    def _serving(self, name: str, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
         @guarded
         def begin(runner: Any, args: Any, kwargs: Any) -> None:
             ids = _SERVING[name](next(iter(signature.bind(args, kwargs).values())))
@@ -55,6 +56,8 @@ class RequestHooks:
 
         @functools.wraps(original)
         def serve(runner: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._context.serving:
+                return original(runner, *args, **kwargs)
             begin(runner, args, kwargs)
             try:
                 return original(runner, *args, **kwargs)
@@ -68,11 +71,9 @@ class RequestHooks:
         mixin = getattr(module, "CFGParallelMixin", None)
         for name, hook in (("predict_noise_maybe_with_cfg", self._predicting), ("scheduler_step", self._stepping)):
             if hasattr(mixin, name):
-                self._capture.patch(mixin, name, hook(getattr(mixin, name)))
+                self._hook(mixin, name, hook)
 
-    def _predicting(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        signature = Signature.of(original, skip=1)
-
+    def _predicting(self, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def predict(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
             given = signature.bind(args, kwargs)
@@ -100,9 +101,7 @@ class RequestHooks:
 
         return branch
 
-    def _stepping(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        signature = Signature.of(original, skip=1)
-
+    def _stepping(self, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def step(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
             given = signature.bind(args, kwargs)
@@ -115,7 +114,7 @@ class RequestHooks:
 
         return step
 
-    @guarded
+    @guards_steps
     def _open_step(self, scheduler: Any, sample: Any, guided: Any) -> tuple[Sheet, int] | None:
         capture = current()
         if capture is None or not (isinstance(sample, Tensor) and isinstance(guided, Tensor) and capture.has_room()):
@@ -128,7 +127,7 @@ class RequestHooks:
             add_tensors(sheet, {"sigma": sigmas[index], "sigma_next": sigmas[index + 1], "sigmas": sigmas})
         return sheet, capture.writer.seq
 
-    @guarded
+    @guards_steps
     def _write_step(self, sheet: Sheet, seq: int, scheduler: Any, following: Any) -> None:
         """Where the scheduler's own function is tapped, its record has been written by now, and says more."""
         if sheet.capture.writer.seq != seq:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paritycheck.dump.schema import Scalar
+from paritycheck.hooks.capture.capture import STEPS, Evidence
 from paritycheck.hooks.capture.current import fail
 from paritycheck.hooks.engines.protocol import Parallel
 
@@ -12,9 +13,10 @@ RUNTIME = "sglang.multimodal_gen.runtime"
 SUPPORTED = "0.5.21, 0.5.23 and 1.0.1"
 
 
-def moved(what: str) -> None:
+def moved(what: str, evidence: Evidence | None = None) -> None:
     version = getattr(sys.modules.get("sglang"), "__version__", "unknown")
-    fail(f"sglang {version} has moved a hook point ({what}); paritycheck knows {SUPPORTED}: use one, or upgrade it")
+    advice = f"paritycheck knows {SUPPORTED}: use one, or upgrade it"
+    fail(f"sglang {version} has moved a hook point ({what}); {advice}", evidence)
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Context:
         if batch is None:
             return {}
         if getattr(batch, "rollout", False) and not self.steps_hooked:
-            moved("flow_sde_sampling")
+            moved("flow_sde_sampling", STEPS)
         step = context.current_timestep if isinstance(context.current_timestep, int) else None
         branch = None
         if self.in_branches or batch.is_cfg_negative:
@@ -58,6 +60,7 @@ class Context:
             "step": step,
             "branch": branch,
             "warm_up": bool(batch.is_warmup),
+            "rollout": bool(getattr(batch, "rollout", False)),
         }
 
 

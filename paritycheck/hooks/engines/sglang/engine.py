@@ -2,17 +2,20 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
+
+from torch import Tensor
 
 from paritycheck.dump.engines import ENGINE_FLAG, SGLANG
 from paritycheck.dump.schema import Scalar
 from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import guarded
-from paritycheck.hooks.engines.protocol import LoraLayer, Names, Parallel
+from paritycheck.hooks.engines.protocol import LoraLayer, Names, Parallel, Shortcut
 from paritycheck.hooks.engines.sglang.context import RUNTIME, Context, moved, parallel, switches
 from paritycheck.hooks.engines.sglang.lora import SglangLora
 from paritycheck.hooks.engines.sglang.names import diffusers_names
+from paritycheck.hooks.engines.sglang.shortcuts import wan_shortcuts
 from paritycheck.hooks.engines.sglang.steps import StepHooks
 from paritycheck.hooks.engines.workers import watch_worker
 from paritycheck.hooks.tensors.nested import ancestry
@@ -44,8 +47,9 @@ class Sglang:
         original = getattr(cls, "prepare_prompt_kv", None)
         if original is None or hasattr(original, "_paritycheck"):
             return
-        signature = Signature.of(original, skip=1)
+        self._capture.hook(cls, "prepare_prompt_kv", functools.partial(self._preparing, Signature.of(original, skip=1)))
 
+    def _preparing(self, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def prepare_prompt_kv(model: Any, *args: Any, **kwargs: Any) -> Any:
             key = original(model, *args, **kwargs)
@@ -53,7 +57,7 @@ class Sglang:
             return key
 
         prepare_prompt_kv._paritycheck = True  # type: ignore[attr-defined]
-        self._capture.patch(cls, "prepare_prompt_kv", prepare_prompt_kv)
+        return prepare_prompt_kv
 
     @guarded
     def _remember(self, model: Any, key: object, cond: dict[str, Any]) -> None:
@@ -77,6 +81,20 @@ class Sglang:
     def names(self, model: Any, modules: Mapping[str, Any]) -> Names | None:
         loaded = vars(model).get("reverse_param_names_mapping")
         return diffusers_names(modules, loaded, model.param_names_mapping) if loaded else None
+
+    def shortcuts(self, modules: Mapping[str, Any]) -> dict[str, Shortcut]:
+        return wan_shortcuts(modules)
+
+    def placeholders(self, model: Any) -> Callable[[Tensor], bool] | None:
+        managers = vars(model).get("layerwise_offload_managers")
+        if not managers:
+            return None
+
+        def is_placeholder(tensor: Tensor) -> bool:
+            shared = (each for manager in managers for each in manager._offload_placeholders.values())
+            return tensor.numel() == 1 and any(each.data_ptr() == tensor.data_ptr() for each in shared)
+
+        return is_placeholder
 
     def returns_bias(self, cls: type) -> bool:
         return bool(ancestry(cls) & {"LinearBase", "WeightOnlyFP8Linear"})

@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from paritycheck.dump.schema import Scalar
-from paritycheck.hooks.capture.capture import Capture
-from paritycheck.hooks.capture.current import current, guarded
+from paritycheck.hooks.capture.capture import STEPS, Capture
+from paritycheck.hooks.capture.current import current, guards_steps
 from paritycheck.hooks.engines.protocol import row_fraction
 from paritycheck.hooks.engines.sglang.context import RUNTIME, Context, moved, parallel
 from paritycheck.hooks.tensors.memory import unobserved
@@ -32,14 +32,14 @@ class _Step:
     results: dict[str, Any] = field(default_factory=dict)
 
 
-@guarded
+@guards_steps
 def _open_step(context: Context, owner: Any, arguments: dict[str, Any]) -> _Step | None:
     capture = current()
     if capture is None or not capture.has_room():
         return None
     batch, sample, output = arguments["batch"], arguments["sample"], arguments["model_output"]
     if not (hasattr(owner, "debug_mode") or hasattr(batch, "rollout_debug_mode")):
-        moved("the step's debug mode")
+        moved("the step's debug mode", STEPS)
         return None
     index = arguments.get("step_index", getattr(batch, "_rollout_loop_step_index", None))
     request = context.request_of(batch, index)
@@ -84,6 +84,7 @@ def _listening(owner: Any, batch: Any, results: dict[str, Any]) -> Iterator[None
         results["sum_and_count"] = (*args, *kwargs.values())[-2:]
         append_log_probs(*args, **kwargs)
 
+    outer = {name: vars(owner)[name] for name in (_DEBUG, _LOG_PROBS) if name in vars(owner)}
     setattr(holder, switch, True)
     vars(owner).update({_DEBUG: debug, _LOG_PROBS: log_probs})
     try:
@@ -91,12 +92,13 @@ def _listening(owner: Any, batch: Any, results: dict[str, Any]) -> Iterator[None
     finally:
         setattr(holder, switch, debugging)
         del vars(owner)[_DEBUG], vars(owner)[_LOG_PROBS]
+        vars(owner).update(outer)
 
 
-@guarded
+@guards_steps
 def _add_results(step: _Step, drawn: Any) -> None:
     if step.results.get("mean") is None or "sum_and_count" not in step.results:
-        moved("the step's mean and log-prob")
+        moved("the step's mean and log-prob", STEPS)
         return
     total, count = step.results["sum_and_count"]
     with unobserved():
@@ -105,7 +107,7 @@ def _add_results(step: _Step, drawn: Any) -> None:
     add_tensors(step.sheet, found)
 
 
-@guarded
+@guards_steps
 def _write(step: _Step, result: Any) -> None:
     stored = result[0] if isinstance(result, tuple) else getattr(result, "prev_sample", result)
     add_tensors(step.sheet, {"prev_sample": stored})
@@ -117,6 +119,7 @@ class StepHooks:
         self._capture, self._context = capture, context
         # One entry for each scheduler step that is running: the steps that wait for the latent that it returns.
         self._waiting: list[list[_Step]] = []
+        self._taken = 0
 
     def install(self) -> None:
         for module, hook in (
@@ -127,25 +130,31 @@ class StepHooks:
         ):
             self._capture.imports.when_imported(f"{RUNTIME}.{module}", hook)
 
-    @guarded
+    @guards_steps
     def _hook_sampling(self, module: ModuleType) -> None:
         for cls in list(vars(module).values()):
             if isinstance(cls, type) and cls.__module__ == module.__name__ and "flow_sde_sampling" in vars(cls):
-                original = vars(cls)["flow_sde_sampling"]
-                signature = Signature.of(original, skip=1)
+                signature = Signature.of(vars(cls)["flow_sde_sampling"], skip=1)
                 if signature.order.keys() >= _STEP_ARGUMENTS and hasattr(cls, _DEBUG) and hasattr(cls, _LOG_PROBS):
-                    self._capture.patch(cls, "flow_sde_sampling", self._sampling(original, signature))
+                    self._capture.hook(cls, "flow_sde_sampling", functools.partial(self._sampling, signature))
                     self._context.steps_hooked = True
 
-    def _sampling(self, original: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
+    def _sampling(self, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
+        """The engine calls a replacement as it called its own function, so that one's signature names the arguments."""
+
         @functools.wraps(original)
         def flow_sde_sampling(owner: Any, *args: Any, **kwargs: Any) -> Any:
             arguments = signature.bind(args, kwargs)
             step = _open_step(self._context, owner, arguments)
             if step is None:
                 return original(owner, *args, **kwargs)
+            taken = self._taken
             with _listening(owner, arguments["batch"], step.results):
                 drawn = original(owner, *args, **kwargs)
+            if self._taken != taken:
+                # A replacement has called the function that it replaced, whose wrapper has the step.
+                return drawn
+            self._taken += 1
             _add_results(step, drawn)
             if self._waiting:
                 self._waiting[-1].append(step)
@@ -155,10 +164,11 @@ class StepHooks:
 
         return flow_sde_sampling
 
-    @guarded
+    @guards_steps
     def _hook_scheduler(self, module: ModuleType) -> None:
-        original = module.FlowMatchEulerDiscreteScheduler.step
+        self._capture.hook(module.FlowMatchEulerDiscreteScheduler, "step", self._stepping)
 
+    def _stepping(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def step(*args: Any, **kwargs: Any) -> Any:
             self._waiting.append([])
@@ -170,9 +180,9 @@ class StepHooks:
                 _write(waiting, result)
             return result
 
-        self._capture.patch(module.FlowMatchEulerDiscreteScheduler, "step", step)
+        return step
 
-    @guarded
+    @guards_steps
     def _remember_guidance(self, arguments: dict[str, Any]) -> None:
         batch, index = arguments["batch"], arguments["timestep_index"]
         config = arguments["server_args"].pipeline_config
@@ -180,15 +190,17 @@ class StepHooks:
         if scale is not None:
             self._context.guidance = (self._context.request_of(batch, index), scale)
 
-    @guarded
+    @guards_steps
     def _hook_stage(self, module: ModuleType) -> None:
         original = getattr(getattr(module, "DenoisingStage", None), "_predict_noise_with_cfg", None)
         needed = {"batch", "timestep_index", "server_args", "current_guidance_scale"}
         if original is None or not needed <= inspect.signature(original).parameters.keys():
             moved("DenoisingStage._predict_noise_with_cfg")
             return
-        signature = Signature.of(original)
+        predicting = functools.partial(self._predicting, Signature.of(original))
+        self._capture.hook(module.DenoisingStage, "_predict_noise_with_cfg", predicting)
 
+    def _predicting(self, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def predict(*args: Any, **kwargs: Any) -> Any:
             self._remember_guidance(signature.bind(args, kwargs))
@@ -198,4 +210,4 @@ class StepHooks:
             finally:
                 self._context.in_branches = False
 
-        self._capture.patch(module.DenoisingStage, "_predict_noise_with_cfg", predict)
+        return predict
