@@ -58,8 +58,13 @@ class Process(Struct, frozen=True, kw_only=True):
     host: str
     pid: int
     parent_pid: int = 0
+    # The launcher, and the file or module that it ran. No argument is kept.
     command: tuple[str, ...] = ()
     started: Count = 0
+    # When the process began, as its kernel counts it. A later process with the same id has another.
+    born: float | None = None
+    # The token of the `paritycheck dump` that started it.
+    run: str = ""
     rank: Count = 0
     world_size: Annotated[int, Meta(ge=1, le=2**20)] = 1
     # Equal among the ranks of one job, and different between jobs.

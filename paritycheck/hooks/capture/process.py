@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from paritycheck.dump.fingerprints import DIGEST
+from paritycheck.dump.living import born
 from paritycheck.dump.schema import Process, Scalar
 from paritycheck.hooks.boot.settings import Settings
 
@@ -30,6 +31,8 @@ def describe(settings: Settings) -> Process:
         # A file name that is not UTF-8 reaches Python as surrogates, which JSON cannot hold.
         command=tuple(word.encode(errors="replace").decode() for word in _command()),
         started=time.time_ns(),
+        born=born(os.getpid()),
+        run=settings.run,
         libraries={"python": sys.version.split()[0], "torch": str(torch.__version__)},
         values=settings.values,
         site_filter=settings.sites,
