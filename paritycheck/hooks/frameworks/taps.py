@@ -117,7 +117,10 @@ class Taps:
 def _place(name: str, module: ModuleType) -> tuple[Any, str]:
     """The module or class that holds the function of this name, and its attribute."""
     *owners, attribute = name.partition(":")[2].split(".")
-    return functools.reduce(lambda owner, part: getattr(owner, part, None), owners, module), attribute
+    owner: Any = module
+    for part in owners:
+        owner = getattr(owner, part, None)
+    return owner, attribute
 
 
 def _rebind(old: Callable[..., Any], new: Callable[..., Any]) -> None:
