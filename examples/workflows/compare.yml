@@ -16,8 +16,8 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       # Edit: install your stack and paritycheck.
@@ -31,7 +31,7 @@ jobs:
         run: >
           paritycheck compare "$RUNNER_TEMP/dump" --standard standards/train.json --portable
           --markdown "$GITHUB_STEP_SUMMARY" --junit reports/parity.xml --html reports/parity.html
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: parity-reports

@@ -17,8 +17,8 @@ jobs:
     runs-on: ${{ inputs.runner }}
     timeout-minutes: 120
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       # Edit: install your stack and paritycheck.
@@ -32,7 +32,7 @@ jobs:
           done
       - name: Record
         run: paritycheck record "$RUNNER_TEMP/first" "$RUNNER_TEMP/second" --standard standards/train.json
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: standard
           path: standards/train.json

@@ -12,6 +12,7 @@ from paritycheck.commands.compare import compare
 from paritycheck.commands.console import say
 from paritycheck.commands.dump import DumpCommand, dump
 from paritycheck.commands.env import env
+from paritycheck.commands.options import Command
 from paritycheck.commands.record import record
 from paritycheck.commands.reports import void_earlier_reports
 from paritycheck.commands.show import show
@@ -29,12 +30,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command(cls=DumpCommand, short_help="Capture a built-in paired run, or your own command.")(dump)
-app.command(short_help="Say whether two sides agree bit for bit, and if not, why.")(compare)
-app.command(short_help="Judge a long run's windows as they complete.")(watch)
-app.command(short_help="Record a standard that later runs must reproduce.")(record)
-app.command(short_help="Change a recipe until it has parity.")(align)
-app.command(short_help="List a dump, or print one of its tensors.")(show)
-app.command(short_help="Print the environment that captures a running cluster.")(env)
+app.command(cls=Command, short_help="Say whether two sides agree bit for bit, and if not, why.")(compare)
+app.command(cls=Command, short_help="Judge a long run's windows as they complete.")(watch)
+app.command(cls=Command, short_help="Record a standard that later runs must reproduce.")(record)
+app.command(cls=Command, short_help="Change a recipe until it has parity.")(align)
+app.command(cls=Command, short_help="List a dump, or print one of its tensors.")(show)
+app.command(cls=Command, short_help="Print the environment that captures a running cluster.")(env)
 
 
 def _print_version(asked: bool) -> None:

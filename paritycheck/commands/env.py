@@ -13,8 +13,12 @@ from paritycheck.commands.console import say
 
 def env(
     form: Annotated[
-        Literal["shell", "ray"] | None,
-        typer.Option("--format", help="Shell exports, or a Ray runtime_env. [default: both, the second as a comment]"),
+        Literal["shell", "ray", "json"] | None,
+        typer.Option(
+            "--format",
+            help="Shell exports, a Ray runtime_env, or a flat JSON object, as miles' --extra-env-vars takes. "
+            "[default: shell, with ray as a comment]",
+        ),
     ] = None,
     out: capture_options.Out = None,
     side: capture_options.Side = None,
@@ -50,6 +54,8 @@ def env(
     runtime_env = json.dumps({"env_vars": variables})
     if form == "ray":
         print(runtime_env)
+    elif form == "json":
+        print(json.dumps(variables))
     else:
         for name, value in variables.items():
             print(f"export {name}={shlex.quote(value)}")

@@ -4,6 +4,17 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+
+class Command(TyperCommand):
+    """Newer releases of typer put an argument's Python type, such as <list[Path]>, in the help."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for parameter in self.params:
+            if parameter.param_type_name == "argument":
+                vars(parameter)["display_type_rich"] = lambda ctx: None
+        super().format_options(ctx, formatter)
 
 
 def path_option(*flags: str, metavar: str, text: str) -> Any:
@@ -23,7 +34,7 @@ Overrides = Annotated[list[str] | None, repeated("--set", metavar="KEY=VALUE", t
 
 # What a run is judged by.
 ConfigFile = Annotated[
-    Path | None, path_option("--config", "--waivers", metavar="TOML", text="Waivers, and tolerances for metrics.")
+    Path | None, path_option("--config", metavar="TOML", text="Waivers, and tolerances for metrics.")
 ]
 MetricGlobs = Annotated[list[str] | None, repeated("--metric", metavar="GLOB", text="Take only these metrics.")]
 Stream = Annotated[

@@ -22,7 +22,8 @@ def render(result: Result) -> str:
         for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped"))
     }
     attributes = {"name": "paritycheck"} | {key: str(number) for key, number in totals.items()}
-    root = ElementTree.Element("testsuites", attributes)
+    # JUnit's schema counts skips on a suite alone.
+    root = ElementTree.Element("testsuites", {key: value for key, value in attributes.items() if key != "skipped"})
     suite = ElementTree.SubElement(root, "testsuite", attributes)
     for group, name, outcome, lines in cases:
         case = ElementTree.SubElement(suite, "testcase", classname=f"paritycheck.{group}", name=printable(name))
