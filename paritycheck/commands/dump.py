@@ -2,13 +2,14 @@
 
 import json
 import math
+import secrets
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from paritycheck.commands import capture_options, options
 from paritycheck.commands.capture_options import checked_capture, with_folder
@@ -24,7 +25,7 @@ DEFAULT_RECIPE = "sd3-fp16"
 _COMMAND = "paritycheck.command"
 
 
-class DumpCommand(TyperCommand):
+class DumpCommand(options.Command):
     """The parser drops `--`, which is all that tells a command from a recipe."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -136,13 +137,21 @@ def _save_command(capture: "Settings", command: list[str]) -> None:
 
 def _run_command(command: list[str], capture: "Settings") -> int:
     from paritycheck.commands.child import run_command
+    from paritycheck.commands.started import Started
     from paritycheck.dump.ending import write_ending
     from paritycheck.dump.windows import WindowCount
     from paritycheck.hooks.boot.launch import environment
 
     write_ending(Path(capture.out), None)
     complete, most = WindowCount(Path(capture.out)), capture.stop_after
-    code, interrupted = run_command(command, environment(capture), (lambda: complete() >= most) if most else None)
+    capture = replace(capture, run=secrets.token_hex(8))
+    started = Started(Path(capture.out), capture.run)
+
+    def done() -> bool:
+        started.look()
+        return most is not None and complete() >= most
+
+    code, interrupted = run_command(command, environment(capture), started, done if most else None)
     write_ending(Path(capture.out), code, interrupted)
     return code
 

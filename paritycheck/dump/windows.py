@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from paritycheck.dump import schema
 from paritycheck.dump.budget import Budget
 from paritycheck.dump.contents import contents_of
+from paritycheck.dump.living import living
 from paritycheck.dump.reader import read_ending, read_process
 from paritycheck.dump.schema import Ending, Process, Unit, Window
 from paritycheck.errors import InputError
@@ -98,14 +97,7 @@ class Survey:
             return True
         if any(part.path.name in ending.folders for ending in self.endings[part.root]):
             return True
-        return process.host == socket.gethostname() and not _is_alive(process)
-
-
-def _is_alive(process: Process) -> bool:
-    try:
-        return bool(psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False
+        return process.host == socket.gethostname() and living(process) is None
 
 
 def by_window(parts: Iterable[Part]) -> list[list[Part]]:
