@@ -37,7 +37,7 @@ def summarise(case: Case, findings: tuple[Finding, ...]) -> Result:
         stopped=where_it_stopped(case),
         notes=capture_notes(dumps, pairing.split),
     )
-    if not matching.pairs:
+    if not matching.groups:
         return result
     return replace(
         result,

@@ -143,6 +143,17 @@ class Event:
 _NO_TABLE = Table.of(Layout(model="", slots=()))
 
 
+@dataclass(frozen=True)
+class Clock:
+    """Where a host's time lies on the trainer's clock, in nanoseconds."""
+
+    shift: int = 0
+    # How much later its work may have been, if it did not take turns with the trainer.
+    leeway: int = 0
+    # When it had sampled the last row that was trained. None for a host that is not known as an engine's.
+    trained_until: int | None = None
+
+
 @dataclass(eq=False)
 class Folder:
     """One process's part of a dump."""
@@ -156,8 +167,19 @@ class Folder:
     assembled: dict[int, Callable[[], np.ndarray]] = field(default_factory=dict)
     # The calls, by `seq`, that train a rollout which the other side did not capture.
     missed: set[int] = field(default_factory=set)
+    # Set once the hosts of a run are on one clock. Its records' times then have the shift added.
+    clock: Clock | None = None
     _weights: dict[str, tuple[Weight, ...]] = field(default_factory=dict)
     _recent: dict[Path, TensorFile] = field(default_factory=dict)
+
+    @property
+    def shift(self) -> int:
+        return self.clock.shift if self.clock else 0
+
+    def set_clock(self, clock: Clock) -> None:
+        for event in self.events if clock.shift != self.shift else ():
+            event.record = msgspec.structs.replace(event.record, time=event.record.time + clock.shift - self.shift)
+        self.clock = clock
 
     @property
     def capped(self) -> bool:

@@ -34,7 +34,7 @@ def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, 
     )
     doubts = [*replays.doubts, *wording.doubts([one for one in replays.readings if one.owner not in waived])]
     in_steps: list[Finding] = []
-    for outcome in step_outcomes(case, case.judgement.step_pairs, waived):
+    for outcome in step_outcomes(case, case.judgement.judged_steps, waived):
         if isinstance(outcome, Finding):
             in_steps.append(outcome)
         else:

@@ -40,7 +40,7 @@ _AFTER_ITS_TENSORS = 1000
 
 
 def diagnose(case: Case) -> tuple[Finding, ...]:
-    groups, step_pairs = case.judgement.matching.groups, case.judgement.step_pairs
+    groups, step_pairs = case.judgement.matching.groups, case.judgement.judged_steps
     unequal = [group for group in groups if not group.equal.all()]
     found = _findings(case, unequal, step_pairs)
     horizon = math.inf if case.is_training else _first_update_after(case, unequal, step_pairs)
@@ -97,7 +97,7 @@ def _faults(judgement: Judgement, parted: bool) -> Iterator[tuple[Symptom, float
         yield NothingPaired([row for row, _ in partners.unpaired]), BEFORE_THE_DIT, None
     if partners.disagreeing:
         yield ReplicasDisagree(partners.disagreeing), AFTER_THE_DIT - 1, True
-    if step := next(filter(other_settings, judgement.step_pairs), None):
+    if step := next(filter(other_settings, judgement.judged_steps), None):
         yield OtherStepSettings(step), AFTER_THE_DIT + _AFTER_ITS_TENSORS, None
     if judgement.unexplained:
         yield LogProbGaps(judgement.unexplained), AFTER_THE_DIT + _AFTER_ITS_TENSORS + 1, None

@@ -36,6 +36,8 @@ def _leads(case: Case, symptom: Symptom, position: float, reaches_output: bool) 
 
 def examine_row(case: Case, view: View) -> list[Lead]:
     reaches, unequal = output_differs(view), unequal_inputs(view)
+    if view.plan.inputs_only:
+        return [lead for at in unequal for lead in _leads(case, UnequalInput(view, at), view.position(at), True)]
     other_dtype = _leads(case, WholeCall(view), BEFORE_THE_DIT, reaches)
     leads = [*other_dtype, *_inputs(case, view, unequal, reaches, bool(other_dtype))]
     explained = set()

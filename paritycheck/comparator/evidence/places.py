@@ -54,7 +54,7 @@ def _places(case: Case, finding: Finding) -> Iterator[Place]:
     judgement, site = case.judgement, finding.site
     if is_step(site) and judgement.step_pairs:
         faulty = (
-            *(pair for pair in judgement.step_pairs if site in pair.unequal),
+            *(pair for pair in judgement.judged_steps if site in pair.unequal),
             *(g.pair for g in judgement.unexplained),
         )
         pair = faulty[0] if faulty else judgement.step_pairs[0]

@@ -21,7 +21,7 @@ def row_dispositions(matching: Matching, incomplete: bool) -> dict[DumpRow, Disp
     """`incomplete` says that the dumps lack a part of the run, where a partner or a branch could be."""
     pairing, partners = matching.pairing, matching.pairing.partners
     found = dict.fromkeys(pairing.rows[1], Disposition.UNTRAINED) | partners.set_aside
-    for group in matching.groups:
+    for group in (group for group in matching.groups if not group.plan.inputs_only):
         disposition = Disposition.JUDGED if OUTPUT in group.plan.sites else Disposition.NO_OUTPUT
         for pair in group.pairs:
             found[pair.recorded[0]], found[pair.recorded[1]] = disposition, Disposition.JUDGED

@@ -8,7 +8,7 @@ from paritycheck.comparator.judging.ledger import Ledger, row_entries
 from paritycheck.comparator.judging.log_probs import Unexplained, unexplained_gap
 from paritycheck.comparator.judging.rows import row_dispositions
 from paritycheck.comparator.judging.sites import coverage, site_entries
-from paritycheck.comparator.judging.steps import is_left_out, judge_steps, step_dispositions
+from paritycheck.comparator.judging.steps import is_left_out, judge_off_policy, judge_steps, step_dispositions
 from paritycheck.comparator.judging.tally import tally_groups
 from paritycheck.comparator.matching.groups import Matching
 from paritycheck.comparator.pairing.dispositions import Disposition
@@ -27,6 +27,12 @@ class Judgement:
     sites: tuple[Site, ...]
     coverage: Coverage
     ledger: Ledger
+    # The off-policy steps that differ in what no update explains.
+    off_policy_steps: list[StepPair]
+
+    @property
+    def judged_steps(self) -> list[StepPair]:
+        return [*self.step_pairs, *self.off_policy_steps]
 
 
 def judge(matching: Matching, progress: Progress) -> Judgement:
@@ -39,12 +45,15 @@ def judge(matching: Matching, progress: Progress) -> Judgement:
     for pair in pair_steps(*pairing.steps, matching.pairs):
         (left_out if is_left_out(pair, pairing) else step_pairs).append(pair)
     judge_steps(step_pairs, tally)
+    late = pair_steps(*pairing.steps, pairing.partners.off_policy) if pairing.partners.off_policy else []
+    late = judge_off_policy([pair for pair in late if not is_left_out(pair, pairing)], tally)
     unexplained = [gap for pair in step_pairs if (gap := unexplained_gap(pair))]
     sites, covered = tally.sites(), coverage(matching, step_pairs)
+    steps = step_dispositions(matching, [*step_pairs, *late], left_out, unexplained)
     entries = (
         *lacking,
         *other_entries(matching),
-        *row_entries(pairing, chain(rows.items(), step_dispositions(matching, step_pairs, left_out, unexplained))),
+        *row_entries(pairing, chain(rows.items(), steps)),
         *site_entries(matching, [site.site for site in sites], covered),
     )
-    return Judgement(matching, rows, step_pairs, unexplained, sites, covered, Ledger(entries))
+    return Judgement(matching, rows, step_pairs, unexplained, sites, covered, Ledger(entries), late)

@@ -1,7 +1,7 @@
 """Judge paired steps by value, and give every step its disposition."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from paritycheck.comparator.judging.log_probs import Unexplained
@@ -26,15 +26,35 @@ CONSULTED = (DRAWN, LOG_PROB, SIGMA, SIGMA_NEXT)
 
 def judge_steps(step_pairs: Sequence[StepPair], tally: Tally) -> None:
     for pair in step_pairs:
-        for site in dict.fromkeys([*_ORDER, *pair.left.sites]):
-            if site not in CONSULTED and (outcome := _judge(pair, site)) is not None:
-                tensors, equal = outcome
-                tally.add(site, tensors, pair.step, 1, int(equal))
-                pair.compared.append(site)
-                if not equal:
-                    pair.unequal.append(site)
-                    if (values := pair.values(site)) is not None and values[0].shape == values[1].shape:
-                        tally.measure(site, *values)
+        _count(pair, (site for site in dict.fromkeys([*_ORDER, *pair.left.sites]) if site not in CONSULTED), tally)
+
+
+def _count(pair: StepPair, sites: Iterable[str], tally: Tally) -> None:
+    for site in sites:
+        if (outcome := _judge(pair, site)) is not None:
+            tensors, equal = outcome
+            tally.add(site, tensors, pair.step, 1, int(equal))
+            pair.compared.append(site)
+            if not equal:
+                pair.unequal.append(site)
+                if (values := pair.values(site)) is not None and values[0].shape == values[1].shape:
+                    tally.measure(site, *values)
+
+
+def judge_off_policy(step_pairs: Sequence[StepPair], tally: Tally) -> list[StepPair]:
+    """The off-policy steps that differ where no update explains it: in what they were given, or in their settings."""
+
+    def given(pair: StepPair) -> tuple[str, ...]:
+        return (SAMPLE, SIGMAS, STD) if pair.left.event.record.drew else (SAMPLE, SIGMAS, STD, NEXT)
+
+    def differs(pair: StepPair) -> bool:
+        outcomes = (_judge(pair, site) for site in given(pair))
+        return any(outcome and not outcome[1] for outcome in outcomes) or bool(other_settings(pair))
+
+    faulty = [*filter(differs, step_pairs)]
+    for pair in faulty:
+        _count(pair, given(pair), tally)
+    return faulty
 
 
 def _judge(pair: StepPair, site: str) -> tuple[tuple[Stored, Stored], bool] | None:

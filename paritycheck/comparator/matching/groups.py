@@ -22,14 +22,14 @@ class Group:
     pairs: list[Pair] = field(default_factory=list)
 
 
-def group_pairs(pairs: Sequence[Pair], progress: Progress) -> list[Group]:
+def group_pairs(pairs: Sequence[Pair], progress: Progress, inputs_only: bool = False) -> list[Group]:
     by_layouts: dict[tuple, list[Pair]] = defaultdict(list)
     for pair in pairs:
         by_layouts[pair.left.event.table, pair.right.event.table].append(pair)
     groups: dict[tuple, Group] = {}
     done = 0
     for alike in by_layouts.values():
-        plan = make_plan(alike)
+        plan = make_plan(alike, inputs_only)
         for pair in alike:
             equal = plan.equal(pair)
             for row in (pair.left, pair.right):
@@ -49,7 +49,7 @@ class Matching:
     pairing: Pairing
     # The pairs that count, with their shards put together.
     pairs: list[Pair]
-    # Of those pairs, and of the replicas that differ from their partners.
+    # Of those pairs, of the replicas that differ from their partners, and of off-policy pairs whose inputs differ.
     groups: list[Group]
     # Pairs that differ, and that may be off-policy.
     unsettled: list[Pair]
@@ -62,4 +62,6 @@ def match_sites(pairing: Pairing, progress: Progress) -> Matching:
     for group in group_pairs([*map(unshard, pairing.partners.in_doubt)], no_progress):
         (pairs if group.equal.all() else unsettled).extend(group.pairs)
     groups = group_pairs([*pairs, *map(unshard, pairing.partners.replicas)], progress)
+    off_policy = group_pairs([*map(unshard, pairing.partners.off_policy)], no_progress, inputs_only=True)
+    groups += [group for group in off_policy if not group.equal.all()]
     return Matching(pairing, pairs, groups, unsettled)

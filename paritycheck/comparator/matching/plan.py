@@ -54,6 +54,8 @@ class Plan:
     tables: tuple[int, ...] = ()
     one_sided: tuple[list[str], list[str]] = ([], [])
     incomparable: list[str] = field(default_factory=list)
+    # It is for off-policy rows, where an update explains every other difference.
+    inputs_only: bool = False
 
     def tensors(self, pair: Pair, index: int) -> tuple[Stored, Stored]:
         ours, theirs = _tensors(pair, *self.slots[index].tolist())
@@ -85,7 +87,7 @@ class Plan:
             equal[index] = comparable[index] and _equal_in_units(*self.tensors(pair, index), scales)
         for index in (index for index in self.tables if comparable[index] and not equal[index]):
             # An input may also be equal as a whole since it was not shuffled with its rows. That moves the output.
-            harmless = not self.at_boundary[index] or (OUTPUT in self.sites and equal[self.sites.index(OUTPUT)])
+            harmless = not self.at_boundary[index] or OUTPUT not in self.sites or equal[self.sites.index(OUTPUT)]
             equal[index] = harmless and equal_as_wholes(pair, *self.slots[index].tolist())
         return equal
 
@@ -126,16 +128,21 @@ def site_name(slot: Slot, rename: Rename) -> str:
     return in_module(slot.site, slot.module, rename(slot.module))
 
 
-def make_plan(pairs: Sequence[Pair]) -> Plan:
+def make_plan(pairs: Sequence[Pair], inputs_only: bool = False) -> Plan:
     """The plan for pairs that share their two layouts."""
     left, right = pairs[0].left.event.layout, pairs[0].right.event.layout
     families, two_implementations = families_on(left, right), differ(left, right)
     renames = family_renames(left, right)
     sample = pairs[:: -(-len(pairs) // _SAMPLED_PAIRS)]
-    if two_implementations and families is None:
+    if two_implementations and families is None and not inputs_only:
         found = discover_renames(sample)
         renames = str, lambda path: found.get(path, path)
     ours, theirs = _slots_by_site(left, renames[0]), _slots_by_site(right, renames[1])
+    if inputs_only:
+        # An update may also have changed an input that is trained. The latent and the timestep never are.
+        learned = {site for pair in pairs for site in pair.left.record.learned if not is_timestep(site)}
+        learned.discard(left.slots[0].site)
+        ours, theirs = ({s: at for s, at in own.items() if is_input(s) and s not in learned} for own in (ours, theirs))
     shared = [site for site in ours if site in theirs]
     options = {site: _slot_pairs(left, ours[site], right, theirs[site], two_implementations) for site in shared}
     left_out: set[str] = set()
@@ -180,6 +187,7 @@ def make_plan(pairs: Sequence[Pair]) -> Plan:
             [site for site in theirs if site not in ours and site not in left_out],
         ),
         incomparable=[site for site in ours | theirs if site in left_out],
+        inputs_only=inputs_only,
     )
 
 

@@ -18,7 +18,7 @@ class Disposition(Enum):
     SWAPPED = "excused", "They ran without grad on other weights than the passes with grad between the same updates."
     IGNORED = "excused", 'The program labelled them "ignore".'
     STRAY = "excused", "They ran without grad on inputs that no rollout had, as a warm-up or an evaluation does."
-    OFF_POLICY = "excused", "An update of the weights lies between them and their rollout."
+    OFF_POLICY = "excused", "An update lies between them and their rollout, so only their inputs were judged."
     LEFT_OUT = "excused", "The other side's row filter, window or byte budget left out their partners."
     ROW_NOT_JUDGED = "excused", "They belong to rows that were not judged."
     UNOBSERVED = "excused", "The other side's step was not observed."
@@ -38,8 +38,8 @@ class Disposition(Enum):
     ORDER_IN_DOUBT = (
         "doubt",
         (
-            "differ, and the clocks leave in doubt whether an optimizer step came between them and their rollout. "
-            "Synchronise the hosts' clocks, and dump the rollout before its trainer"
+            "differ, and nothing shows whether an optimizer step came between them and their rollout on another host. "
+            "Check the weight sync, or capture the engine and the trainer on one host"
         ),
     )
     PARTNER_IN_DOUBT = "doubt", "have no partner among what was captured"

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 
 from paritycheck.comparator.pairing.rows import DumpRow
-from paritycheck.comparator.pairing.timeline import CLOCK_SKEW
 from paritycheck.dump.fingerprints import key_fraction
 from paritycheck.dump.reader import Event, Folder
 
@@ -20,18 +19,24 @@ class LeftOut:
 
     def capped_before(self, row: DumpRow) -> bool:
         """Whether the budget had ended a process's capture when the other side had this row."""
-        own, time = row.event.folder, row.record.time
-        for folder in self._capped:
-            end = folder.events[-1].record.time if folder.events else folder.process.started
-            skew = CLOCK_SKEW * (folder.process.host != own.process.host)
-            # A process that began later ran the same work again, so its clock says nothing.
-            if folder is not own and (end < time + skew or folder.process.started > time):
-                return True
-        return False
+        own = row.event.folder
+        return any(folder is not own and _ended_before(folder, own, row.record.time) for folder in self._capped)
 
     @property
     def capped(self) -> bool:
         return bool(self._capped)
+
+
+def _ended_before(capped: Folder, other: Folder, time: int) -> bool:
+    if not capped.events:
+        return True
+    end = capped.events[-1].record.time
+    if capped.process.host == other.process.host:
+        # A process that began later ran the same work again, so its clock says nothing.
+        return end < time or capped.process.started + capped.shift > time
+    # Another host's work is placed by the rows that were trained, and what it did after them may lie too late.
+    trained_until = capped.clock and capped.clock.trained_until
+    return trained_until is None or min(end, trained_until) < time
 
 
 def is_last(call: Event) -> bool:

@@ -44,6 +44,8 @@ class SideRows:
 @dataclass
 class Partners:
     pairs: list[Pair] = field(default_factory=list)
+    # Pairs with an update between their rows. Only what no update explains is judged.
+    off_policy: list[Pair] = field(default_factory=list)
     # Pairs that may be off-policy.
     in_doubt: list[Pair] = field(default_factory=list)
     # Judged rows once more, each with a replica's row that has its partner's inputs and other tensors.
@@ -100,9 +102,11 @@ def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event]
         order = timeline.order(pair)
         if order == "off-policy":
             result.set_aside[pair.left] = Disposition.OFF_POLICY
+            result.off_policy.append(pair)
         else:
             (result.pairs if order == "on-policy" else result.in_doubt).append(pair)
-    result.missing_branches = missing_branches(result.pairs, pairs, result.branches, rollout.index.classes, contested)
+    certain = [*result.pairs, *result.off_policy]
+    result.missing_branches = missing_branches(certain, pairs, result.branches, rollout.index.classes, contested)
     result.replicas = other_replicas(result.pairs, timeline)
     result.disagreeing = disagreeing_replicas(rollout.index.classes, result.pairs, train.rows_by_call, timeline)
     return result

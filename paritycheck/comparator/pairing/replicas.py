@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from paritycheck.comparator.pairing.index import Class
 from paritycheck.comparator.pairing.rows import DumpRow, Pair, time_of
-from paritycheck.comparator.pairing.timeline import CLOCK_SKEW, Timeline
+from paritycheck.comparator.pairing.timeline import Timeline, leeway
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.dump.sites import OUTPUT
 
@@ -55,8 +55,8 @@ def disagreeing_replicas(
     for members in (members for members in classes if members[0] not in judged and _varies(members)):
         last: dict[int, dict[tuple[Folder, int], DumpRow]] = defaultdict(dict)
         for row in (row for row in members if row.event.folder not in trainers and row.record.adapters != ()):
-            skew = CLOCK_SKEW * any(folder.process.host != row.event.folder.process.host for folder in trainers)
-            if (version := bisect_right(updates, time_of(row) - skew)) == bisect_right(updates, time_of(row) + skew):
+            latest = time_of(row) + max((leeway(folder, row.event.folder) for folder in trainers), default=0)
+            if (version := bisect_right(updates, time_of(row))) == bisect_right(updates, latest):
                 last[version][_replica(row)] = row
         for first, *others in (rows.values() for rows in last.values()):
             found += [(first, other) for other in others if _output(other) != _output(first)]

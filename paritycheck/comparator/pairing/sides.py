@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from paritycheck.comparator.pairing.clocks import Clocks
 from paritycheck.comparator.pairing.dispositions import Disposition
 from paritycheck.comparator.pairing.samplers import Samplers, find_samplers, trains
 from paritycheck.dump.engines import engines_started
@@ -30,6 +31,8 @@ class Sides:
 def split_sides(dumps: Sequence[Dump]) -> list[Sides]:
     stated = [any(event.record.side == "rollout" for event in _calls(dump)) for dump in dumps]
     training = [any(map(trains, dump.folders)) for dump in dumps]
+    for run in [dumps] if sum(training) == 1 else [[dump] for dump in dumps]:
+        Clocks().align(folder for dump in run for folder in dump.folders)
     result = []
     for dump, dump_trains in zip(dumps, training, strict=True):
         default: Side | None

@@ -1,81 +1,73 @@
 """Tell whether an update of the weights lies between a rollout call and the train call that replays it."""
 
-import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
+from statistics import median
 from typing import Literal
 
 from paritycheck.comparator.pairing.passes import other_parameters
 from paritycheck.comparator.pairing.rows import Pair
 from paritycheck.dump.reader import Folder
 
-# How far apart two hosts' clocks are trusted to be, in nanoseconds.
-CLOCK_SKEW = 2_000_000_000
-
+# An engine has paused if it made no call for this many times its usual interval.
+_PAUSE = 2
 
 Order = Literal["on-policy", "off-policy", "in doubt"]
 
 
+def leeway(one: Folder, other: Folder) -> int:
+    """How far the order of two folders' records is open, in nanoseconds."""
+    apart = one.process.host != other.process.host
+    return apart * sum(folder.clock.leeway for folder in (one, other) if folder.clock)
+
+
 class Timeline:
+    """The records' times are on one clock by now: see clocks.py."""
+
     def __init__(self, pairs: Sequence[Pair]) -> None:
-        # A row is trained after it was sampled, which bounds how far a rollout's clock can be behind a trainer's.
-        self._slack: dict[tuple[Folder, Folder], float] = defaultdict(lambda: math.inf)
         self._uses: dict[tuple[Folder, Folder], list[tuple[int, int]]] = defaultdict(list)
         for pair in pairs:
-            first = pair.members[0]
-            key = pair.left.event.folder, first.event.folder
-            self._slack[key] = min(self._slack[key], pair.left.record.time - first.record.time)
-            self._uses[key].append((pair.left.record.time, first.record.time))
-        self._newest_used = cache(self._newest_used_before)
-        self.updates = cache(_updates)
+            self._uses[pair.left.event.folder, pair.right.event.folder].append(
+                (pair.left.record.time, pair.right.record.time)
+            )
+        self.updates = cache(update_times)
         self._call_times = cache(_call_times)
-        self._first_pause = cache(self._first_pause_after)
+        self._may_follow = cache(self._may_follow_update)
 
     def order(self, pair: Pair) -> Order:
         train, rollout = pair.left.event, pair.right.event
         updates = self.updates(train.folder, train.record.instance)
         count = bisect_right(updates, train.record.time)
-        if count == 0:
+        if count == 0 or updates[count - 1] < rollout.record.time:
             return "on-policy"
-        # Positive when, by the clocks, the last update came after the rollout call.
-        lead = updates[count - 1] - rollout.record.time
-        slack = self._slack[train.folder, rollout.folder]
-        skew = 0 if train.folder.process.host == rollout.folder.process.host else CLOCK_SKEW
-        # This needs no clocks: the rollout had got at least this far when the trainer used it before the update.
-        if rollout.record.time <= self._newest_used(train.folder, rollout.folder, updates[count - 1]):
+        if updates[count - 1] >= rollout.record.time + leeway(train.folder, rollout.folder):
             return "off-policy"
-        if slack < -skew:
-            return "in doubt"
-        if lead < -skew:
-            return "on-policy"
-        if lead <= skew:
-            return "in doubt"
-        if (
-            skew
-            and self._first_pause(train.folder, train.record.instance, count, rollout.folder) <= rollout.record.time
-        ):
-            return "in doubt"
-        return "off-policy"
+        return "in doubt" if self._may_follow(train.folder, rollout.folder, updates[count - 1]) else "off-policy"
 
-    def _newest_used_before(self, train: Folder, rollout: Folder, update: int) -> int:
-        return max((sampled for trained, sampled in self._uses[train, rollout] if trained < update), default=-1)
+    def _may_follow_update(self, train: Folder, rollout: Folder, update: int) -> bool:
+        """Whether the engine may have waited for this update, though it did not wait for the training before it.
 
-    def _first_pause_after(self, train: Folder, instance: int, count: int, rollout: Folder) -> float:
-        """When the rollout first resumed after a pause that, on a clock far behind, could have held this update.
-
-        Rows sampled after it would be on-policy, and leaving them out could hide a broken sync.
+        A trainer that takes samples as they arrive has such an engine, and excusing its rows could hide a broken sync.
         """
-        updates, calls = self.updates(train, instance), self._call_times(train)
-        began = calls[min(bisect_left(calls, updates[count - 2] if count > 1 else 0), len(calls) - 1)]
-        update, slack = updates[count - 1], self._slack[train, rollout]
-        pauses = pairwise(self._call_times(rollout))
-        return next((end for start, end in pauses if end - start >= update - began and end + slack >= update), math.inf)
+        uses, calls = self._uses[train, rollout], self._call_times(rollout)
+        first = min((sampled for trained, sampled in uses if trained > update), default=0)
+        last = max((sampled for trained, sampled in uses if trained < update), default=None)
+        if first + leeway(train, rollout) <= update or (last is not None and first <= last):
+            return False
+        if last is None:
+            return True
+        between = calls[bisect_left(calls, last) : bisect_right(calls, first)]
+        return max(_intervals(between), default=0) > _PAUSE * median(_intervals(calls) or [0])
 
 
-def _updates(folder: Folder, instance: int) -> list[int]:
+def _intervals(times: Sequence[int]) -> list[int]:
+    return [later - earlier for earlier, later in pairwise(times)]
+
+
+def update_times(folder: Folder, instance: int) -> list[int]:
     updates = [event.record for event in folder.events if event.record.kind == "update"]
     if not updates:
         return updates_by_hand(folder, instance)

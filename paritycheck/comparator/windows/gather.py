@@ -33,13 +33,16 @@ def gather(
 ) -> Gathered:
     """`idle` are the folders of ranks that run no DiT. `gaps` has what each dump lacks as a whole, for each dump."""
     folders = {part: load(part) for part in parts}
+    stretches.clocks.align(folders.values())
     calls = calls_of(folders.values())
     used, chosen = [], []
     if calls and parts[0].window.unit != "rollouts":
         until = max(call.record.time for call in calls)
         used = stretches.holding({key for call in calls for key in row_keys(call.sketches)}, until)
-        chosen = list(dict.fromkeys((*used, *stretches.running_at(parts[0].window.opened, until))))
+        since = min(part.window.opened + folder.shift for part, folder in folders.items() if folder.events)
+        chosen = list(dict.fromkeys((*used, *stretches.running_at(since, until))))
     folders |= {part: load(part) for stretch in chosen for part in stretch.parts}
+    stretches.clocks.align(folders.values())
     folders |= {part: Folder(part.path, part.process) for part in idle}
     dumps = []
     for root, whole in gaps.items():

@@ -1,9 +1,11 @@
 """Find the engine's folders that hold a trainer's window. The two sides cut their work at different places."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from paritycheck.comparator.pairing.clocks import Clocks
 from paritycheck.comparator.sharding.ranks import merge_engine_ranks
 from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.reader import Event, Folder
@@ -47,6 +49,7 @@ class Stretches:
 
     def __init__(self, load: Load) -> None:
         self._load = load
+        self.clocks = Clocks()
         self._all: dict[Stretch, None] = {}
         self._by_key: dict[int, list[Stretch]] = defaultdict(list)
         # On each host, when the oldest stretch that the last paired window used was opened.
@@ -59,8 +62,13 @@ class Stretches:
         done = []
         for group in by_window(parts):
             closed = all(map(is_closed, group))
-            calls = calls_of(map(self._load, group))
-            stretch = Stretch(group, closed, sampled_keys(calls), max((c.record.time for c in calls), default=0))
+            group.sort(key=lambda part: part.process.rank)
+            folders = [*map(self._load, group)]
+            self.clocks.known |= {folder.process.host: folder.clock for folder in folders if folder.clock}
+            calls = calls_of(folders)
+            own = (call for call in calls if call.folder.process.host == group[0].process.host)
+            until = max((call.record.time - call.folder.shift for call in own), default=0)
+            stretch = Stretch(group, closed, sampled_keys(calls), until)
             self._all[stretch] = None
             for key in stretch.keys:
                 self._by_key[key].append(stretch)
@@ -74,18 +82,30 @@ class Stretches:
             if not self._by_key[key]:
                 del self._by_key[key]
 
+    def _shifts(self, until: int) -> dict[str, int]:
+        """From each host's clock to the trainer's. Of a host not yet placed, only the first stretch has begun."""
+        firsts: dict[str, int] = {}
+        for each in self._all:
+            firsts[each.host] = min(each.opened, firsts.get(each.host, each.opened))
+        known = self.clocks.known
+        return {host: known[host].shift if host in known else until - opened for host, opened in firsts.items()}
+
     def holding(self, keys: set[int], until: int) -> list[Stretch]:
-        """Those with these latents. Clocks only choose among several that have the same one, as under a fixed seed."""
+        """Those with these latents. Time only chooses among several that have the same one, as under a fixed seed."""
+        shifts = self._shifts(until)
         found = {self._by_key[key][0]: None for key in keys if len(self._by_key.get(key, ())) == 1}
         for key in keys:
             if (holders := self._by_key.get(key)) and not any(key in stretch.keys for stretch in found):
-                found[next((each for each in reversed(holders) if each.opened <= until), holders[0])] = None
+                begun = [each for each in holders if each.opened + shifts[each.host] <= until]
+                first = min(holders, key=lambda each: each.opened + shifts[each.host])
+                found[max(begun, key=lambda each: each.opened + shifts[each.host], default=first)] = None
         return list(found)
 
     def running_at(self, since: int, until: int) -> list[Stretch]:
-        """Each engine's latest, by the clocks. It has the partner of a row whose latent a fault has changed."""
-        latest = {each.parts[0].owner: each for each in self._all if each.opened <= until}
-        return [each for each in latest.values() if each.until >= since or not each.closed]
+        """Each engine's latest. It has the partner of a row whose latent a fault has changed."""
+        shifts = self._shifts(until)
+        latest = {each.parts[0].owner: each for each in self._all if each.opened + shifts[each.host] <= until}
+        return [each for each in latest.values() if each.until + shifts[each.host] >= since or not each.closed]
 
     def leave_behind(self, used: Sequence[Stretch]) -> list[Stretch]:
         """Forget, and return, what had ended on its host before all that the last two paired windows used."""
@@ -103,5 +123,6 @@ class Stretches:
     @property
     def went_on_alone(self) -> bool:
         """Whether the engine captured a whole stretch after the last one that was trained."""
-        last = max((each.opened for each in self._all if each.used), default=0)
-        return any(each.keys and each.opened > last for each in self._all)
+        shifts = self._shifts(0)
+        last = max((each.opened + shifts[each.host] for each in self._all if each.used), default=-math.inf)
+        return any(each.keys and each.opened + shifts[each.host] > last for each in self._all)
