@@ -115,8 +115,10 @@ class Started:
         names = []
         for pid, process in sorted(running.items()):
             with suppress(psutil.Error):
-                # A process may have put anything in its title.
-                names.append(f"{pid} ({Path(process.exe()).name})")
+                if not any(parent.pid in running for parent in process.parents()):
+                    below = len(process.children(recursive=True))
+                    # A process may have put anything in its title, so it is named by its program's file.
+                    names.append(f"{pid} ({Path(process.exe()).name}{f', and {below} below it' if below else ''})")
         lines = [f"Left running on this host: {', '.join(names)}. End them when you are done with them."] * bool(names)
         for host in sorted({process.host for process in seen} - {here}) if ending else ():
             ids = ", ".join(map(str, sorted({process.pid for process in seen if process.host == host})))

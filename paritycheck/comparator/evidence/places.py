@@ -38,9 +38,10 @@ def origins(pairing: Pairing) -> tuple[Origin, ...]:
 def _program(given: Sequence[str], own: Sequence[str]) -> str:
     """The command that the user gave says more than that of a worker, unless it names only a launcher."""
     given = given[given.index("--") + 1 :] if "--" in given else given
-    given, own = ([word for word in words if word != ARGUMENTS] for words in (given, own))
-    launcher, *rest = given or own or [""]
-    return shell_line([PurePath(launcher).name, *(rest or own[1:])])
+    launcher, worker = ([PurePath(word).name for word in words if word != ARGUMENTS] for words in (given, own))
+    if len(launcher) > 1:
+        return shell_line(launcher)
+    return shell_line(worker) + (f" under {shell_line(launcher)}" if launcher and launcher != worker[:1] else "")
 
 
 def locate(result: Result, case: Case) -> Result:
