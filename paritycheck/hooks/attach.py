@@ -55,14 +55,12 @@ def attach(
     """
     import torch
 
-    from paritycheck.hooks.capture.current import active
     from paritycheck.hooks.capture.process import place_in_job
     from paritycheck.hooks.frameworks.entries import users_entries
     from paritycheck.hooks.install import start
-    from paritycheck.hooks.model.instances import find_optimizers
     from paritycheck.hooks.recorder.bound import reach_bound_forward
+    from paritycheck.hooks.recorder.calls import active_calls
     from paritycheck.hooks.recorder.compiled import cover, unwrap
-    from paritycheck.hooks.recorder.discovery import watch
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"attach needs a torch.nn.Module, not a {type(model).__name__}. Give it the DiT itself.")
@@ -80,21 +78,21 @@ def attach(
         every=every,
         keep=keep,
     )
-    capture = active()
-    if capture is None:
+    calls = active_calls()
+    if calls is None:
         asked = replace(asked, frameworks=users_entries())
         # The side is this model's own: another may be attached as the other side.
         folder = _folder(None if out is None else Path(out), shared=place_in_job()[1] > 1)
-        capture = start(replace(asked, out=str(folder), side=None), discover=False)
+        calls = start(replace(asked, out=str(folder), side=None), discover=False)
     else:
-        capture.add_taps(asked.taps)
-        capture.taps.add(asked.taps)
-    instance = watch(capture, unwrap(model))
+        calls.sink.add_taps(asked.taps)
+        calls.taps.add(asked.taps)
+    instance = calls.watch(unwrap(model))
     instance.side = side or instance.side
     cover(model)
     reach_bound_forward(unwrap(model))
-    find_optimizers(capture)
-    return Path(capture.settings.out)
+    calls.models.find_optimizers()
+    return Path(calls.sink.settings.out)
 
 
 def detach() -> Path | None:
@@ -104,9 +102,9 @@ def detach() -> Path | None:
     """
     from paritycheck.hooks.capture.current import activate, active
 
-    capture = active()
+    sink = active()
     activate(None)
-    return None if capture is None else Path(capture.settings.out)
+    return None if sink is None else Path(sink.settings.out)
 
 
 def tap(name: str, tensor: "torch.Tensor") -> "torch.Tensor":
@@ -119,7 +117,7 @@ def tap(name: str, tensor: "torch.Tensor") -> "torch.Tensor":
     if not isinstance(tensor, torch.Tensor):
         raise InputError(f"tap {name!r} needs a tensor, not a {type(tensor).__name__}.")
     if not torch.compiler.is_compiling():
-        from paritycheck.hooks.recorder.forward import record_tap
+        from paritycheck.hooks.recorder.calls import record_tap
 
         record_tap(str(name), tensor)
     return tensor

@@ -1,35 +1,38 @@
-"""Put every hook in place, once torch is there."""
+"""Put a process's capture together, once torch is there: a sink, the models, and the observers that write to it."""
 
 from paritycheck.hooks.boot.imports import ImportWatcher
 from paritycheck.hooks.boot.settings import Settings
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import activate
+from paritycheck.hooks.capture.patches import Patches
+from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.engines.registry import engines_for
 from paritycheck.hooks.frameworks.taps import Taps
 from paritycheck.hooks.loss.watch import LossWatch
-from paritycheck.hooks.recorder import compiled, discovery, forward, ranks, updates
-from paritycheck.hooks.recorder.call import Opened
-from paritycheck.hooks.recorder.modules import Wrappers
+from paritycheck.hooks.model.registry import Models
+from paritycheck.hooks.model.updates import Updates
+from paritycheck.hooks.recorder import compiled, discovery, ranks
+from paritycheck.hooks.recorder.call import Context
+from paritycheck.hooks.recorder.calls import Calls
 
 
-def start(settings: Settings, discover: bool, imports: ImportWatcher | None = None) -> Capture:
-    """Begin this process's capture. Without `discover`, only the models given to `attach` are recorded."""
-    capture = Capture(settings, imports or ImportWatcher())
-    activate(capture)
-    capture.open_folder()
-    capture.opened = Opened()
-    capture.wrappers = Wrappers(capture.opened)
-    updates.install(capture)
-    ranks.install(capture)
-    compiled.install(capture)
-    forward.hide_from_copies(capture)
-    capture.engines = engines_for(capture)
-    for engine in capture.engines:
+def start(settings: Settings, discover: bool, imports: ImportWatcher | None = None) -> Calls:
+    """Begin this process's capture. Without `discover`, it records only the models given to the result's `watch`."""
+    sink, patches = Sink(settings), Patches(imports or ImportWatcher())
+    sink.on_close.enter_context(patches.undo)
+    activate(sink)
+    sink.open_folder()
+    ranks.install(patches)
+    compiled.install(patches)
+    models = Models(engines_for(patches))
+    for engine in models.engines:
         engine.install()
-    capture.taps = Taps(capture)
-    if settings.loss:
-        capture.loss = LossWatch(capture)
-        capture.loss.install()
+    updates = Updates(sink, models)
+    updates.install(patches)
+    loss = LossWatch(sink, models, updates) if settings.loss else None
+    if loss:
+        loss.install(patches)
+    calls = Calls(Context(sink, models, Taps(sink, patches, models.engines), loss), patches, updates)
+    calls.install()
     if discover:
-        discovery.install(capture)
-    return capture
+        discovery.install(calls)
+    return calls

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+from types import ModuleType
+from unittest import mock
 
 import torch
 
@@ -67,10 +69,16 @@ def hidden_step(dit):
 
 
 def _offload(dit):
-    from sglang.multimodal_gen.runtime.managers.memory_managers.layerwise_offload import LayerwiseOffloadManager
+    """sglang's own manager, which asks for a GPU's streams. On the CPU each copy is over when it returns."""
+    from sglang.multimodal_gen.runtime.managers.memory_managers import layerwise_offload
 
+    streams = mock.MagicMock(current_device=lambda: 0)
+    layerwise_offload.torch = ModuleType("torch")
+    vars(layerwise_offload.torch).update(vars(torch), get_device_module=lambda *_: streams)
     sizes = {"layers_attr_str": "blocks", "num_layers": len(dit.blocks)}
-    dit.layerwise_offload_managers = [LayerwiseOffloadManager(dit, **sizes, enabled=True, pin_cpu_memory=False)]
+    manager = layerwise_offload.LayerwiseOffloadManager(dit, **sizes, enabled=True, pin_cpu_memory=False)
+    assert dit.blocks[-1].scale_shift_table.shape == (1,)
+    dit.layerwise_offload_managers = [manager]
 
 
 def offloaded(dit):

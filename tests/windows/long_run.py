@@ -9,7 +9,6 @@ import torch
 from paritycheck.hooks.boot.settings import Settings
 from paritycheck.hooks.capture import current
 from paritycheck.hooks.install import start
-from paritycheck.hooks.recorder.discovery import watch
 from tests.hooks.support import Toy
 
 STEPS, BATCH = 3, 2
@@ -53,23 +52,23 @@ class Process:
         out, model, tap, settings = self._arguments
         if self.capture is None:
             self.capture = start(Settings(str(out), taps=(f"{__name__}:step",) * tap, **settings), discover=False)
-            watch(self.capture, model)
-        current._capture = self.capture
+            self.capture.watch(model)
+        current._sink = self.capture.sink
         try:
             yield
         finally:
-            current._capture = None
+            current._sink = None
 
     def restart(self):
         if self.capture is not None:
-            self.capture._end_windows()
+            self.capture.sink.end_windows()
             self._ended.append(self.capture)
         self.capture = None
 
     def close(self):
         self.restart()
         for capture in reversed(self._ended):
-            capture.close()
+            capture.sink.close()
 
 
 @dataclass

@@ -121,7 +121,7 @@ def test_latents_that_a_running_engine_never_made_do_not_pass(out):
 
 def test_hosts_need_no_common_clock(out, monkeypatch):
     def on_engine():
-        return current._capture is not None and current._capture.settings.side == "rollout"
+        return current._sink is not None and current._sink.settings.side == "rollout"
 
     now = time.time_ns
     monkeypatch.setattr(time, "time_ns", lambda: now() + 3600 * 10**9 * on_engine())

@@ -1,1 +1,1 @@
-"""The one object that owns a process's capture."""
+"""What every observer shares: the sink that it writes to, and the patches through which it sees."""

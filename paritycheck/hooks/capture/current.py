@@ -1,4 +1,4 @@
-"""Which capture this process has, and the rule that a fault in it never reaches the user's run."""
+"""Which sink this process has, and the rule that an observer's fault never reaches the user's run."""
 
 import functools
 import os
@@ -7,38 +7,38 @@ from typing import ParamSpec, TypeVar
 
 from paritycheck.dump import schema
 from paritycheck.hooks.boot.interrupts import raise_if_from_handler
-from paritycheck.hooks.capture.capture import LOSS, STEPS, Capture, Evidence
+from paritycheck.hooks.capture.sink import LOSS, STEPS, Evidence, Sink
 from paritycheck.private import error_line
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_capture: Capture | None = None
+_sink: Sink | None = None
 
 
-def activate(capture: Capture | None) -> None:
-    """Close the capture that there is, and put this one in its place."""
-    global _capture
-    closing, _capture = _capture, capture
+def activate(sink: Sink | None) -> None:
+    """Close the sink that there is, and put this one in its place."""
+    global _sink
+    closing, _sink = _sink, sink
     if closing is not None:
         closing.close()
 
 
-def active() -> Capture | None:
-    """The capture, whether or not it is still recording."""
-    return _capture
+def active() -> Sink | None:
+    """The sink, whether or not it is still recording."""
+    return _sink
 
 
-def current() -> Capture | None:
-    """The capture, unless there is none or it has stopped. A forked child gets its own folder on first use."""
-    if _capture is not None and _capture.needs_folder:
-        _capture.open_folder()
-    return None if _capture is None or _capture.stopped else _capture
+def current() -> Sink | None:
+    """The sink, unless there is none or it has stopped. A forked child gets its own folder on first use."""
+    if _sink is not None and _sink.needs_folder:
+        _sink.open_folder()
+    return None if _sink is None or _sink.stopped else _sink
 
 
 def _leave_parents_folder() -> None:
-    if _capture is not None:
-        _capture.needs_folder = True
+    if _sink is not None:
+        _sink.needs_folder = True
 
 
 os.register_at_fork(after_in_child=_leave_parents_folder)
@@ -52,10 +52,10 @@ def fail(reason: str | Exception, evidence: Evidence | None = None) -> None:
         reason, evidence = f"the dump could not be written: {error_line(reason)}", None
     elif isinstance(reason, Exception):
         reason = f"a fault in the recorder: {error_line(reason)}"
-    if (capture := current()) and evidence:
-        capture.lose(evidence, reason)
-    elif capture:
-        capture.stop(schema.INCOMPLETE, reason)
+    if (sink := current()) and evidence:
+        sink.lose(evidence, reason)
+    elif sink:
+        sink.stop(schema.INCOMPLETE, reason)
 
 
 def guarded(function: Callable[P, T], evidence: Evidence | None = None) -> Callable[P, T | None]:
@@ -82,8 +82,8 @@ def guards_loss(function: Callable[P, T]) -> Callable[P, T | None]:
 
 def note(text: str) -> None:
     """Leave a line in the dump for reports to show. A line is kept once; without a capture nothing happens."""
-    if capture := current():
+    if sink := current():
         try:
-            capture.add_line(schema.NOTES_FILE, text)
+            sink.add_line(schema.NOTES_FILE, text)
         except OSError as error:
             raise_if_from_handler(error)

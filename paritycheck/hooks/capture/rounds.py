@@ -52,7 +52,6 @@ class Rounds:
     def call(self, keys: list[int], grad: bool) -> None:
         """A call is about to run, recorded or not."""
         self._keys = keys
-        self._calls += self.unit == "updates"
         if self.unit != "rollouts" and self.count >= 2:
             return
         if grad:
@@ -93,9 +92,8 @@ class Rounds:
         self._last_unscored = self._keys if unscored else None
 
     def update(self) -> None:
-        """Several optimizers, or DeepSpeed's groups, may step one after another. They are one update."""
-        if self.unit != "rollouts" and (self._calls or (self.unit == "versions" and self._keys)):
-            self.unit, self.count, self._calls = "updates", self.count + 1, 0
+        if self.unit != "rollouts" and self._keys:
+            self.unit, self.count = "updates", self.count + 1
 
     def version(self, model: int, fingerprint: object, keys: list[int]) -> None:
         """The weights of a call that is recorded, in a process where no optimizer holds them."""

@@ -6,18 +6,18 @@ from types import ModuleType
 from typing import Any
 
 from paritycheck.dump.engines import ENGINES_FILE
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import current, guarded
+from paritycheck.hooks.capture.patches import Patches
 
 
-def watch_worker(capture: Capture, engine: str, module: str, name: str, moved: Callable[[str], None]) -> None:
+def watch_worker(patches: Patches, engine: str, module: str, name: str, moved: Callable[[str], None]) -> None:
     """An import proves nothing, since trainers import engines too. Building the worker's class does."""
 
     @guarded
     def started() -> None:
-        if current() is capture:
-            capture.add_line(ENGINES_FILE, engine)
-            capture.follow()
+        if sink := current():
+            sink.add_line(ENGINES_FILE, engine)
+            patches.follow()
 
     @guarded
     def hook(imported: ModuleType) -> None:
@@ -31,6 +31,6 @@ def watch_worker(capture: Capture, engine: str, module: str, name: str, moved: C
             started()
             original(*args, **kwargs)
 
-        capture.patch(worker, "__init__", __init__)
+        patches.patch(worker, "__init__", __init__)
 
-    capture.imports.when_imported(module, hook)
+    patches.imports.when_imported(module, hook)

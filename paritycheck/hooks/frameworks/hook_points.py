@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from paritycheck.dump.hook_points import HOOK_POINTS_FILE, HookPoints, Imported
-from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.frameworks.entries import ARGUMENTS, Framework
 
 _MOST_LOOKALIKES = 8
@@ -22,7 +22,7 @@ def loaded_modules() -> dict[str, dict[str, Any]]:
 
 
 def describe_hook_points(
-    capture: Capture, frameworks: Sequence[Framework], asked: Collection[str], wrapped: Collection[str]
+    sink: Sink, frameworks: Sequence[Framework], asked: Collection[str], wrapped: Collection[str]
 ) -> None:
     names = list(sys.modules)
     running = [entry for entry in frameworks if any(fnmatch.filter(names, glob) for glob in entry.modules)]
@@ -41,7 +41,7 @@ def describe_hook_points(
     homes = [*(glob for entry in running for glob in entry.modules), *(tap.partition(":")[0] for tap in asked)]
     lookalikes = sorted(_lookalikes({"__main__", *(home.partition(".")[0] for home in homes)}))
     points = HookPoints(imported=imported, lookalikes=tuple(name for _, name in lookalikes[:_MOST_LOOKALIKES]))
-    capture.add_line(HOOK_POINTS_FILE, msgspec.json.encode(points).decode())
+    sink.add_line(HOOK_POINTS_FILE, msgspec.json.encode(points).decode())
 
 
 def _lookalikes(packages: Collection[str]) -> Iterator[tuple[bool, str]]:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paritycheck.hooks.capture.capture import STEPS
 from paritycheck.hooks.capture.current import current, fail, guards_steps, note
-from paritycheck.hooks.engines.protocol import row_fraction
+from paritycheck.hooks.capture.sink import STEPS
+from paritycheck.hooks.engines.protocol import Engine, row_fraction
 from paritycheck.hooks.frameworks.entries import Step
 from paritycheck.hooks.frameworks.reading import read_arguments, read_results, read_schedule, read_settings
 from paritycheck.hooks.tensors.memory import unobserved
@@ -25,6 +25,7 @@ class Tap:
     name: str
     step: Step
     asked: bool
+    engines: tuple[Engine, ...]
     # The function took the place of a tapped one, which it may only pass its arguments to.
     replaces: bool = False
 
@@ -49,8 +50,8 @@ class _Open:
 
 @guards_steps
 def _open(tap: Tap, function: Callable[..., Any], args: Any, kwargs: Any) -> _Open | None:
-    capture = current()
-    if capture is None or torch._C._current_graph_task_id() != -1 or not capture.has_room():
+    sink = current()
+    if sink is None or torch._C._current_graph_task_id() != -1 or not sink.has_room():
         return None
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
@@ -72,10 +73,10 @@ def _open(tap: Tap, function: Callable[..., Any], args: Any, kwargs: Any) -> _Op
             note(f"A step was left out: {problem}.")
         return None
     # verl-omni's step runs inside an engine, which knows the request and how it is sharded.
-    parallel = {axis: part for engine in capture.engines for axis, part in engine.parallel().items()}
-    context = {key: value for engine in capture.engines for key, value in engine.circumstances(False).items()}
-    capture.settle(sample.device, row_fraction(capture.settings.rows, parallel))
-    sheet = open_step(capture, len(sample), sample, capture.process.row_fraction)
+    parallel = {axis: part for engine in tap.engines for axis, part in engine.parallel().items()}
+    context = {key: value for engine in tap.engines for key, value in engine.circumstances(False).items()}
+    sink.settle(sample.device, row_fraction(sink.settings.rows, parallel))
+    sheet = open_step(sink, len(sample), sample, sink.process.row_fraction)
     with unobserved():
         settings = read_settings(step, known)
     add_tensors(sheet, _given(step, known, len(sample)))

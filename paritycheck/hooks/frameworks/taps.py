@@ -1,4 +1,4 @@
-"""Find the step functions, those of the table and those that the user asked for, and wrap them."""
+"""The observer of steps: it finds the step functions of the table and those that the user names, and wraps them."""
 
 import functools
 import inspect
@@ -8,8 +8,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import guards_steps, note
+from paritycheck.hooks.capture.patches import Patches
+from paritycheck.hooks.capture.sink import Sink
+from paritycheck.hooks.engines.protocol import Engine
 from paritycheck.hooks.frameworks.entries import Step, frameworks
 from paritycheck.hooks.frameworks.hook_points import describe_hook_points, loaded_modules
 from paritycheck.hooks.frameworks.tap import Tap, tap_of, tapped
@@ -17,9 +19,9 @@ from paritycheck.hooks.tensors.nested import qualified
 
 
 class Taps:
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
-        self._frameworks = frameworks(capture.settings.frameworks)
+    def __init__(self, sink: Sink, patches: Patches, engines: tuple[Engine, ...]) -> None:
+        self._sink, self._patches, self._engines = sink, patches, engines
+        self._frameworks = frameworks(sink.settings.frameworks)
         self._steps = {step.function: step for entry in reversed(self._frameworks) for step in entry.steps}
         self._models = {model for entry in self._frameworks for model in entry.models}
         # In order, since the first name that reaches a function is the one that its records have.
@@ -27,9 +29,9 @@ class Taps:
         self._asked: list[str] = []
         # For each function that is tapped, its module and what was last found under its name.
         self._set: dict[str, tuple[ModuleType, Any]] = {}
-        capture.on_follow(self._follow)
+        patches.on_follow(self._follow)
         self._modules_seen = 0
-        self.add(capture.settings.taps)
+        self.add(sink.settings.taps)
         self._watch(self._steps)
 
     def add(self, names: Iterable[str]) -> None:
@@ -41,7 +43,7 @@ class Taps:
         for name in names:
             self._waiting[name] = None
             if not name.startswith("__main__:"):
-                self._capture.imports.when_imported(name.partition(":")[0], functools.partial(self._wrap, name))
+                self._patches.imports.when_imported(name.partition(":")[0], functools.partial(self._wrap, name))
 
     def is_dit(self, cls: type) -> bool:
         return any(qualified(base) in self._models for base in cls.__mro__)
@@ -62,7 +64,7 @@ class Taps:
         """Leave in the dump what is needed to explain a step that never fires. Only an import can change it."""
         if len(sys.modules) != self._modules_seen:
             self._modules_seen = len(sys.modules)
-            describe_hook_points(self._capture, self._frameworks, self._asked, self._set)
+            describe_hook_points(self._sink, self._frameworks, self._asked, self._set)
 
     @guards_steps
     def _follow(self) -> None:
@@ -86,20 +88,25 @@ class Taps:
             return
         if (tap := tap_of(function)) is None:
             replaces |= hasattr(function, "_paritycheck_tap")
-            self._put(Tap(name, step or Step(function=name), asked, replaces), owner, attribute, function)
-        elif asked and not tap.asked:
-            tap.name, tap.asked = name, True
+            self._put(
+                Tap(name, step or Step(function=name), asked, self._engines, replaces), owner, attribute, function
+            )
+        else:
+            # The wrapper may be an earlier capture's.
+            tap.engines = self._engines
+            if asked and not tap.asked:
+                tap.name, tap.asked = name, True
         self._set[name] = module, inspect.getattr_static(owner, attribute, None)
 
     def _put(self, tap: Tap, owner: Any, attribute: str, function: Callable[..., Any]) -> None:
         stored = inspect.getattr_static(owner, attribute, None)
         if isinstance(stored, staticmethod | classmethod):
-            self._capture.patch(owner, attribute, type(stored)(tapped(tap, stored.__func__)))
+            self._patches.patch(owner, attribute, type(stored)(tapped(tap, stored.__func__)))
             return
         wrapper = tapped(tap, function)
-        self._capture.patch(owner, attribute, wrapper)
+        self._patches.patch(owner, attribute, wrapper)
         _rebind(function, wrapper)
-        self._capture.undo.callback(_rebind, wrapper, function)
+        self._patches.undo.callback(_rebind, wrapper, function)
 
     def _entry(self, name: str, function: Callable[..., Any]) -> Step | None:
         """The table says how to read a function, under whatever name the user has tapped it."""

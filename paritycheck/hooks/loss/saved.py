@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.patches import Patches
 
 _AUTOGRAD: Any = torch._C._autograd
 # Many times the checkpointed blocks of any one loss.
@@ -22,7 +22,7 @@ class SavedHooks:
         self._spans: deque[list[float]] = deque(maxlen=_MOST_SPANS)
         self._open: list[list[float]] = []
 
-    def install(self, capture: Capture) -> None:
+    def install(self, patches: Patches) -> None:
         """Newer versions of torch say it of each tensor. For torch 2.6, watch the hooks come and go."""
         if hasattr(_AUTOGRAD.SavedTensor, "unpack_hook"):
             return
@@ -38,8 +38,8 @@ class SavedHooks:
             if self._open:
                 self._open.pop()[1] = _AUTOGRAD._get_sequence_nr() - 1
 
-        capture.patch(_AUTOGRAD, "_push_saved_tensors_default_hooks", pushed)
-        capture.patch(_AUTOGRAD, "_pop_saved_tensors_default_hooks", popped)
+        patches.patch(_AUTOGRAD, "_push_saved_tensors_default_hooks", pushed)
+        patches.patch(_AUTOGRAD, "_pop_saved_tensors_default_hooks", popped)
 
     def cover(self, node: Any, name: str) -> bool:
         number = node._sequence_nr()

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from paritycheck.dump.schema import Lora, Module, Scalar
 from paritycheck.dump.sites import argument_site
-from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.boot.settings import Settings
 from paritycheck.hooks.capture.places import forward_source
-from paritycheck.hooks.engines.protocol import LoraLayer, Names, Shortcut
+from paritycheck.hooks.engines.protocol import Engine, LoraLayer, Names, Shortcut
 from paritycheck.hooks.model.attributes import Attributes, settings_of
 from paritycheck.hooks.model.config import config_of
 from paritycheck.hooks.model.lora import lora_layer
@@ -90,8 +90,8 @@ def _wrapped(module: Any) -> Any:
 class Tree:
     """It holds the DiT itself weakly, so that capture keeps no model alive."""
 
-    def __init__(self, model: Any, capture: Capture) -> None:
-        self._engines, settings = capture.engines, capture.settings
+    def __init__(self, model: Any, engines: tuple[Engine, ...], settings: Settings) -> None:
+        self._engines = engines
         self.nodes: list[Node] = []
         self._seen: set[int] = {id(model)}
         self._children: list[dict[str, Any]] = []

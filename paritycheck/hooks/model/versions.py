@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from paritycheck.hooks.capture.capture import Capture
-from paritycheck.hooks.model.instances import Instance
+from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.model.probe import queue_elements
 from paritycheck.hooks.model.sharding import local_shard
 from paritycheck.hooks.model.tree import Node, Tree
-from paritycheck.hooks.model.weights import Found, Reading
+from paritycheck.hooks.model.weights import Found, KnownFacts, Reading
 from paritycheck.hooks.tensors.device import Queues
 from paritycheck.hooks.tensors.memory import has_memory, unobserved
 
@@ -24,6 +23,13 @@ class Version:
     base: dict[Node, Found]
     # The weights' id under each set of active adapters.
     ids: dict[Adapters, str] = field(default_factory=dict)
+
+
+@dataclass
+class Weighed:
+    """A model's weights as they were last read."""
+
+    version: Version | None = None
 
 
 def fingerprint(tree: Tree) -> object:
@@ -43,8 +49,9 @@ class Weighing:
 
     def __init__(
         self,
-        capture: Capture,
-        instance: Instance,
+        sink: Sink,
+        facts: KnownFacts,
+        last: Weighed,
         tree: Tree,
         queues: Queues,
         *,
@@ -53,12 +60,12 @@ class Weighing:
         compiled: bool,
         keep: bool,
     ) -> None:
-        self._capture, self._instance, self._tree = capture, instance, tree
+        self._sink, self._facts, self._last, self._tree = sink, facts, last, tree
         self._request, self._adapters, self._keep = request, adapters, keep
         counted, on_host, self._on_device = tree.probe.look(queues)
         merged = [getattr(adapter.layer, "merged", None) for adapter in tree.adapted.values()]
-        self._signs = (capture.writer, tree, capture.optimizer_steps, compiled, counted, on_host, merged)
-        known = instance.version
+        self._signs = (sink.writer, tree, sink.optimizer_steps, compiled, counted, on_host, merged)
+        known = last.version
         # The probe cannot see offloaded weights, and no reading after the call could. Each request reads them all.
         self._offloaded = tree.placeholders() is not None
         if known and self._offloaded and (request is None or known.request != request):
@@ -66,12 +73,12 @@ class Weighing:
         self._known = known if known and known.signs == self._signs and known.valued >= keep else None
         self.reading: Reading | None = None
         if self._known is None:
-            self.reading = Reading(capture, tree, queues, keep)
+            self.reading = Reading(sink, facts, tree, queues, keep)
         elif self._known.request != request:
             # An engine is synced between requests, by means that the probe may not see.
-            self._known, self.reading = None, Reading(capture, tree, queues, keep, thorough=False)
+            self._known, self.reading = None, Reading(sink, facts, tree, queues, keep, thorough=False)
         elif adapters not in self._known.ids:
-            self.reading = Reading(capture, tree, queues, self._known.valued, base=self._known.base)
+            self.reading = Reading(sink, facts, tree, queues, self._known.valued, base=self._known.base)
 
     def finish(self) -> str:
         """The weights' id, once the call's queues are collected."""
@@ -90,7 +97,7 @@ class Weighing:
     def _read_late(self, earlier: Reading | None) -> str:
         """A device has shown a change only now. Weights that FSDP has freed again are read by the next call."""
         queues = Queues()
-        late = Reading(self._capture, self._tree, queues, self._keep)
+        late = Reading(self._sink, self._facts, self._tree, queues, self._keep)
         late.finish()
         queues.collect()
         late.resolve()
@@ -101,7 +108,7 @@ class Weighing:
                     ours[node] = {place: ours[node].get(place) or weight for place, weight in found.items()}
         weights_id = self._write(late, None)
         if not whole:
-            self._instance.version = None
+            self._last.version = None
         return weights_id
 
     def _write(self, reading: Reading, version: Version | None) -> str:
@@ -110,9 +117,9 @@ class Weighing:
             found |= reading.base.get(node, {}) | reading.factors.get(node, {})
         weights = tuple(filter(None, found.values()))
         unread = tuple(place for place, weight in found.items() if weight is None)
-        with self._capture.lock:
-            weights_id = self._capture.writer.weights(weights, reading.kept.values, unread)
+        with self._sink.lock:
+            weights_id = self._sink.writer.weights(weights, reading.kept.values, unread)
         version = version or Version(self._signs, self._on_device(), self._request, self._keep, reading.base)
         version.ids[self._adapters] = weights_id
-        self._instance.version = version
+        self._last.version = version
         return weights_id

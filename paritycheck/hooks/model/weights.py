@@ -9,8 +9,8 @@ from torch import Tensor
 
 from paritycheck.dump.fingerprints import digest
 from paritycheck.dump.schema import Weight
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import note
+from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.model.sharding import as_seen, parameters_of
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.tensors import device
@@ -22,6 +22,8 @@ _HALVES = (torch.bfloat16, torch.float16)
 _MAX_FACTS = 1 << 15
 # A weight's casts, its round trips, whether it is zero, and its unordered sum.
 Facts = tuple[dict[str, str], dict[str, str], bool, int | None]
+# Facts by digest and dtype, so that they are worked out once for each weight.
+KnownFacts = dict[tuple[str, torch.dtype], Facts]
 _NO_FACTS: Facts = ({}, {}, False, None)
 # A module's weights by path and name. None stands for one that could not be read.
 Found = dict[tuple[str, str], Weight | None]
@@ -46,25 +48,26 @@ class Reading:
 
     def __init__(
         self,
-        capture: Capture,
+        sink: Sink,
+        known: KnownFacts,
         tree: Tree,
         queues: device.Queues,
         keep: bool,
         thorough: bool = True,
         base: dict[Node, Found] | None = None,
     ) -> None:
-        self._capture, self._tree, self._queues = capture, tree, queues
+        self._known, self._tree, self._queues = known, tree, queues
         self._keep, self._thorough, self._reads_base = keep, thorough, base is None
         self.base: dict[Node, Found] = {} if base is None else base
         self.factors: dict[Node, Found] = {}
-        self.kept = Kept(capture)
+        self.kept = Kept(sink)
         # It was not thorough, and met a new weight.
         self.lacking = False
         self._is_placeholder = tree.placeholders()
         self._entered: set[Node] = set()
         self._done: set[tuple[Node, str]] = set()
         self._pending: list[Callable[[], None]] = []
-        self._room = self._room_to_stage = capture.budget.room_for_values // 2
+        self._room = self._room_to_stage = sink.budget.room_for_values // 2
 
     def enter(self, node: Node) -> None:
         if node.owner is not None:
@@ -121,7 +124,7 @@ class Reading:
 
     def _weigh(self, found: Found, place: tuple[str, str], tensor: Tensor, buffer: bool) -> None:
         dtype, shape, size = tensor.dtype, tuple(tensor.shape), tensor.nbytes
-        raw, known = self._digest(tensor), self._capture.weight_facts
+        raw, known = self._digest(tensor), self._known
         facts: Callable[[], Facts] | None = None
         value: Callable[[], np.ndarray] | None = None
         queued = device.hashes_on_device(tensor)

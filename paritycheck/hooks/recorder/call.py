@@ -1,6 +1,7 @@
 """What is recorded of one forward of a DiT."""
 
 import threading
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 from paritycheck.dump import sites
 from paritycheck.hooks.boot.labels import CURRENT_LABEL
 from paritycheck.hooks.capture import process
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import fail, guarded, note
-from paritycheck.hooks.engines.protocol import Parallel, row_fraction
-from paritycheck.hooks.model.instances import Instance
+from paritycheck.hooks.capture.sink import Sink
+from paritycheck.hooks.engines.protocol import Engine, Parallel, row_fraction
+from paritycheck.hooks.frameworks.taps import Taps
+from paritycheck.hooks.loss.watch import LossWatch
+from paritycheck.hooks.model.registry import Instance, Models
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.model.versions import Weighing, fingerprint
 from paritycheck.hooks.tensors.memory import unobserved
@@ -71,22 +74,34 @@ def adapters_of(tree: Tree) -> tuple[str, ...] | None:
     return tuple(sorted(names))
 
 
-def engine_fields(capture: Capture, cls: type) -> dict[str, Any]:
+def engine_fields(engines: tuple[Engine, ...], cls: type) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for engine in capture.engines:
+    for engine in engines:
         own = engine.owns(cls)
         fields |= engine.circumstances(own) | ({"side": "rollout"} if own else {})
     return fields
 
 
-def parallel_of(capture: Capture) -> Parallel:
-    return {axis: part for engine in capture.engines for axis, part in engine.parallel().items()}
+def parallel_of(engines: tuple[Engine, ...]) -> Parallel:
+    return {axis: part for engine in engines for axis, part in engine.parallel().items()}
+
+
+@dataclass
+class Context:
+    """What a call is recorded with: the sink, the models, and the observers that hear of a trained pass."""
+
+    sink: Sink
+    models: Models
+    taps: Taps
+    loss: LossWatch | None
+    # The state of torch's default generators when the last call ended.
+    generators: list[bytes] | None = None
 
 
 class Call:
     def __init__(
         self,
-        capture: Capture,
+        context: Context,
         instance: Instance,
         tree: Tree,
         arguments: dict[str, Any],
@@ -94,21 +109,22 @@ class Call:
         compiled: bool,
         sketches: Tensor | None,
     ) -> None:
-        self.capture, self.instance, self.tree = capture, instance, tree
+        sink, models = context.sink, context.models
+        self._context, self.sink, self.instance, self.tree = context, sink, instance, tree
         latent = plain(inputs[0][1])
         assert latent is not None
         self._device = latent.device
-        self._parallel = parallel_of(capture)
-        capture.settle(self._device, row_fraction(capture.settings.rows, self._parallel))
-        self.sheet = Sheet(capture, len(latent), latent, capture.process.row_fraction, sketches)
+        self._parallel = parallel_of(models.engines)
+        sink.settle(self._device, row_fraction(sink.settings.rows, self._parallel))
+        self.sheet = Sheet(sink, len(latent), latent, sink.process.row_fraction, sketches)
         self._arguments = named_scalars(arguments)
         self._flags = process.flags(self._device)
-        for engine in capture.engines:
+        for engine in models.engines:
             if engine.owns(tree.root.module.__class__):
                 self._flags |= engine.flags(tree.root.module)
-        self._fields: dict[str, Any] = engine_fields(capture, tree.root.module.__class__)
+        self._fields: dict[str, Any] = engine_fields(models.engines, tree.root.module.__class__)
         self._fields |= {
-            "side": instance.side or capture.settings.side or self._fields.get("side"),
+            "side": instance.side or sink.settings.side or self._fields.get("side"),
             "instance": instance.number,
             "held": bool(instance.optimizers),
             "adapters": adapters_of(tree),
@@ -119,19 +135,20 @@ class Call:
         if label := CURRENT_LABEL.get():
             self._fields["side" if label in ("rollout", "train") else "label"] = label
         self._checkpointed = will_run_again(inputs)
-        self._keep = capture.settings.values == "all"
+        self._keep = sink.settings.values == "all"
         self._counts: dict[Node, int] = {}
         self._entered: set[str] = set()
         self._taps: dict[str, int] = {}
         # Modules that have returned, and whose forward hooks are still to run.
         self.hooked: dict[Node, Entered] = {}
         self.tracing_ops = False
-        sampled = capture.settings.values == "sample" and self._sample(inputs)
+        sampled = sink.settings.values == "sample" and self._sample(inputs)
         self._weighing = self.reading = None
         if self.sheet.rows:
             self._weighing = Weighing(
-                capture,
-                instance,
+                sink,
+                models.weight_facts,
+                instance.weighed,
                 tree,
                 self.sheet.queues,
                 request=self._fields.get("request"),
@@ -145,11 +162,11 @@ class Call:
         if self.reading and not compiled:
             self.reading.enter(tree.root)
         self._rng = _rng_state(self._device)
-        self._fields["drew_before"] = capture.generators not in (None, self._rng)
+        self._fields["drew_before"] = context.generators not in (None, self._rng)
 
     def _sample(self, inputs: list[tuple[str, Tensor]]) -> bool:
         """Choose the rows that keep every value. Warm-ups and reference passes are never judged, so they keep none."""
-        sheet, fields, sample = self.sheet, self._fields, self.capture.sample
+        sheet, fields, sample = self.sheet, self._fields, self.sink.sample
         if not sheet.rows or fields.get("warm_up") or fields["adapters"] == ():
             return False
         trains = fields["held"] or torch.is_grad_enabled()
@@ -161,7 +178,7 @@ class Call:
             self._keep = True
             return True
         timesteps = _timesteps(inputs, sheet.batch)
-        with self.capture.lock:
+        with self.sink.lock:
             shelves = sample.choose(self.instance.number, version, [(timesteps[r], sheet.keys[r]) for r in sheet.rows])
         sheet.sample({row: shelf for row, shelf in zip(sheet.rows, shelves, strict=True) if shelf})
         return any(shelves)
@@ -173,7 +190,7 @@ class Call:
         try:
             if self.reading:
                 self.reading.enter(node)
-            if node.owner is not None or self.capture.stopped:
+            if node.owner is not None or self.sink.stopped:
                 return None
             count = self._counts[node] = self._counts.get(node, 0) + 1
             if node.shortcut:
@@ -259,12 +276,12 @@ class Call:
         for node, adapter in self.tree.adapted.items():
             if node not in self._counts:
                 node.lora = adapter.state()
-        self.capture.generators = _rng_state(self._device)
-        self._fields["used_rng"] = self.capture.generators != self._rng
+        self._context.generators = _rng_state(self._device)
+        self._fields["used_rng"] = self._context.generators != self._rng
 
     @guarded
     def write(self, result: Any) -> None:
-        if self.capture.stopped:
+        if self.sink.stopped:
             return
         outputs = [tensor for _, tensor in named_tensors(sites.OUTPUT, result)]
         for index, tensor in enumerate(outputs):
@@ -278,7 +295,7 @@ class Call:
         modules, modules_key = self.tree.describe()
         grad = self._checkpointed or any(tensor.requires_grad for tensor in outputs)
         if grad:
-            self.capture.taps.trainer_runs()
+            self._context.taps.trainer_runs()
         seq = self.sheet.write(
             self.tree.root.cls,
             self._arguments,
@@ -292,8 +309,8 @@ class Call:
             grad=grad,
             **self._fields,
         )
-        if grad and self.capture.loss:
-            self.capture.loss.mark(outputs, self.sheet.batch, seq)
+        if grad and self._context.loss:
+            self._context.loss.mark(outputs, self.sheet.batch, seq)
 
 
 class Opened(threading.local):

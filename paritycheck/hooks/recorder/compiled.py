@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from paritycheck.hooks.capture.capture import Capture
-from paritycheck.hooks.capture.current import active, guarded
-from paritycheck.hooks.recorder.forward import record
+from paritycheck.hooks.capture.current import guarded
+from paritycheck.hooks.capture.patches import Patches
+from paritycheck.hooks.recorder.calls import active_calls, record
 from paritycheck.hooks.recorder.modules import Forward
 from paritycheck.hooks.tensors.nested import ancestry
 
@@ -38,8 +38,8 @@ def unwrap(model: Any) -> Any:
 
 def around(wrapper: Any, compiled: Forward) -> Forward:
     """`compiled` runs `wrapper`, which may or may not be a DiT."""
-    capture = active()
-    if capture is None or unwrap(wrapper) not in capture.instances or hasattr(compiled, "_paritycheck_boundary"):
+    calls = active_calls()
+    if calls is None or unwrap(wrapper) not in calls.models.instances or hasattr(compiled, "_paritycheck_boundary"):
         return compiled
 
     @functools.wraps(compiled)
@@ -64,7 +64,7 @@ def cover(model: Any) -> None:
 
 
 @guarded
-def _patch_optimized_module(capture: Capture, eval_frame: ModuleType) -> None:
+def _patch_optimized_module(patches: Patches, eval_frame: ModuleType) -> None:
     initialize = eval_frame.OptimizedModule._initialize
 
     @functools.wraps(initialize)
@@ -72,12 +72,12 @@ def _patch_optimized_module(capture: Capture, eval_frame: ModuleType) -> None:
         initialize(self)
         self.forward = around(self._orig_mod, self.forward)
 
-    capture.patch(eval_frame.OptimizedModule, "_initialize", _initialize)
+    patches.patch(eval_frame.OptimizedModule, "_initialize", _initialize)
 
 
-def install(capture: Capture) -> None:
+def install(patches: Patches) -> None:
     """Cover torch.compile(model), model.compile() and torch.compile(model.forward)."""
-    capture.imports.when_imported("torch._dynamo.eval_frame", functools.partial(_patch_optimized_module, capture))
+    patches.imports.when_imported("torch._dynamo.eval_frame", functools.partial(_patch_optimized_module, patches))
     torch_compile = torch.compile
 
     @functools.wraps(torch_compile)
@@ -91,4 +91,4 @@ def install(capture: Capture) -> None:
             else result
         )
 
-    capture.patch(torch, "compile", compile)
+    patches.patch(torch, "compile", compile)

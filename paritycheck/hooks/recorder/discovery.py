@@ -7,21 +7,19 @@ from typing import Any
 import torch
 
 from paritycheck.dump.schema import CLASSES_FILE
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import active, current, guarded
-from paritycheck.hooks.model.instances import Instance, register
-from paritycheck.hooks.recorder.forward import watch_class
+from paritycheck.hooks.recorder.calls import Calls
 from paritycheck.hooks.tensors.nested import ancestry, qualified
 
 # diffusers keeps these blocks of its UNets beside its DiTs.
 _UNET_PARTS = {"Transformer2DModel", "TransformerTemporalModel", "TransformerSpatioTemporalModel"}
 
 
-def is_dit(capture: Capture, cls: type) -> bool:
-    if models := capture.settings.models:
+def is_dit(calls: Calls, cls: type) -> bool:
+    if models := calls.sink.settings.models:
         names = {name for base in cls.__mro__ for name in (base.__name__, qualified(base))}
         return any(model.replace(":", ".") in names for model in models)
-    if capture.taps.is_dit(cls) or any(engine.is_dit(cls) for engine in capture.engines):
+    if calls.taps.is_dit(cls) or any(engine.is_dit(cls) for engine in calls.models.engines):
         return True
     if "ModelMixin" not in ancestry(cls) or cls.__name__ in _UNET_PARTS:
         return False
@@ -32,29 +30,21 @@ def is_dit(capture: Capture, cls: type) -> bool:
     )
 
 
-def watch(capture: Capture, model: Any) -> Instance:
-    watch_class(capture, type(model))
-    for engine in capture.engines:
-        engine.watch_class(type(model))
-    capture.taps.wrap_scripts()
-    return register(capture, model)
-
-
-def install(capture: Capture) -> None:
+def install(calls: Calls) -> None:
     wanted: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
     @guarded
     def meet(model: Any) -> None:
-        if active() is not capture:
+        if active() is not calls.sink:
             return
         cls = type(model)
         if cls not in wanted:
-            wanted[cls] = is_dit(capture, cls)
+            wanted[cls] = is_dit(calls, cls)
             if not cls.__module__.startswith("torch.") and current():
-                capture.add_line(CLASSES_FILE, qualified(cls))
+                calls.sink.add_line(CLASSES_FILE, qualified(cls))
         if wanted[cls]:
-            watch(capture, model)
-            capture.follow()
+            calls.watch(model)
+            calls.patches.follow()
 
     def meeting(original: Any) -> Any:
         @functools.wraps(original)
@@ -66,4 +56,4 @@ def install(capture: Capture) -> None:
         return method
 
     for name in ("__init__", "__setstate__"):
-        capture.patch(torch.nn.Module, name, meeting(getattr(torch.nn.Module, name)))
+        calls.patches.patch(torch.nn.Module, name, meeting(getattr(torch.nn.Module, name)))

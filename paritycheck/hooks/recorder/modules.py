@@ -15,7 +15,7 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from paritycheck.dump.sites import repeated_site
-from paritycheck.hooks.model.instances import Instance
+from paritycheck.hooks.model.registry import Instance
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.recorder.call import Call, Opened
 from paritycheck.hooks.recorder.ops import Operators

@@ -36,7 +36,7 @@ class Operators(TorchDispatchMode):
         if name.startswith(_SILENT) or "c10d" in func.namespace or func.namespace == "fsdp":
             return
         dtypes = tuple(dtype_name(leaf.dtype) for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
-        keep = self._sheet.capture.settings.values == "all"
+        keep = self._sheet.sink.settings.values == "all"
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor):
                 self._sheet.add(operator_site(self._site, self._count, name), "op", self._module, tensor, keep, dtypes)

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import current, guarded
+from paritycheck.hooks.capture.patches import Patches
 
 
 @guarded
 def _joined(group: Any) -> None:
     # From its first call on, a process keeps the rank that it had then.
-    if (capture := current()) and not capture.process.device:
-        capture.describe(rank=group.rank(), world_size=group.size())
+    if (sink := current()) and not sink.process.device:
+        sink.describe(rank=group.rank(), world_size=group.size())
 
 
-def install(capture: Capture) -> None:
+def install(patches: Patches) -> None:
     # `init_process_group` has many aliases by now, and each of them ends in this function.
     module = getattr(torch.distributed, "distributed_c10d", None)
     if (original := getattr(module, "_update_default_pg", None)) is None:
@@ -28,4 +28,4 @@ def install(capture: Capture) -> None:
         if isinstance(pg, torch.distributed.ProcessGroup):
             _joined(pg)
 
-    capture.patch(module, "_update_default_pg", update)
+    patches.patch(module, "_update_default_pg", update)

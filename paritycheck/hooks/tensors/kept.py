@@ -3,7 +3,7 @@
 import numpy as np
 
 from paritycheck.dump.writer import Shelf
-from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.sink import Sink
 
 # Under `--values all`, one call of a real DiT keeps gigabytes. They leave memory in files of about this size.
 BATCH_BYTES = 8 << 20
@@ -12,8 +12,8 @@ BATCH_BYTES = 8 << 20
 class Kept:
     """A sampled row's values go to its shelf. Others that are left at the end go into the record's own file."""
 
-    def __init__(self, capture: Capture, shelf: Shelf | None = None) -> None:
-        self._capture, self._writer, self._shelf = capture, capture.writer, shelf
+    def __init__(self, sink: Sink, shelf: Shelf | None = None) -> None:
+        self._sink, self._writer, self._shelf = sink, sink.writer, shelf
         self._size = 0
         # By their digests.
         self.values: dict[int, np.ndarray] = {}
@@ -29,6 +29,6 @@ class Kept:
 
     def flush(self) -> None:
         if self.values:
-            with self._capture.lock:
+            with self._sink.lock:
                 self._writer.write_ahead(self.values, self._shelf)
         self.values, self._size = {}, 0

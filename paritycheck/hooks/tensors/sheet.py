@@ -14,8 +14,8 @@ from xxhash import xxh3_64_intdigest
 from paritycheck.dump.fingerprints import SKETCH_SIZE, digest, join_chunks, key_fraction, row_keys, sketch_positions
 from paritycheck.dump.schema import Layout, Module, Scalar, Slot
 from paritycheck.dump.writer import Shelf
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import note
+from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.tensors import device
 from paritycheck.hooks.tensors.forms import Form, form_of
 from paritycheck.hooks.tensors.kept import Kept
@@ -43,20 +43,20 @@ def sketches_of(latent: Tensor | None, batch: int) -> Tensor:
 
 class Sheet:
     def __init__(
-        self, capture: Capture, batch: int, latent: Tensor | None, row_fraction: float, sketches: Tensor | None = None
+        self, sink: Sink, batch: int, latent: Tensor | None, row_fraction: float, sketches: Tensor | None = None
     ) -> None:
         """`sketches` spares a second look at a latent whose sketches are on the host already."""
-        self.capture = capture
+        self.sink = sink
         self.batch = batch
         self.queues = device.Queues()
         # What is left to do once the device's results are in, for the boundary and then for the rest.
         self._pending: tuple[list[Callable[[], None]], ...] = ([], [])
         sketches = sketches_of(latent, batch) if sketches is None else sketches
-        value_fraction = capture.budget.value_fraction
+        value_fraction = sink.budget.value_fraction
         self.keys = [0] * batch
         # Choosing rows needs their keys now, which on a GPU means waiting for it.
-        replayed = capture.windows.rounds.replayed if capture.windows else ()
-        chooses = min(row_fraction, value_fraction) < 1 or replayed or capture.settings.values == "sample"
+        replayed = sink.windows.rounds.replayed if sink.windows else ()
+        chooses = min(row_fraction, value_fraction) < 1 or replayed or sink.settings.values == "sample"
         if not chooses and device.hashes_on_device(sketches):
             self._sketch_bytes = self.queues.of(sketches).small(sketches)
         else:
@@ -71,19 +71,19 @@ class Sheet:
         self._sampled: dict[int, Kept] = {}
         self._lone_row = batch == len(self.rows) == 1
         self._thinned = False
-        self._room = capture.budget.room_for_values
+        self._room = sink.budget.room_for_values
         self._room_to_stage = _STAGED * self._room
         # Each slot's fields, or (site, module, source), as plain tuples: a Slot is made only when the layout is new.
         self._slots: list[tuple[Any, ...]] = []
         # A list is of a row's chunks. They are joined at the end, when the code that does it stays in the cache.
         self._digests: list[int | list[int]] = []
-        self._kept = Kept(capture)
+        self._kept = Kept(sink)
         # By its id: a tensor, its version, its first slot and its form.
         self._seen: dict[int, tuple[weakref.ref[Tensor], int, int, Form]] = {}
 
     def sample(self, shelves: dict[int, Shelf]) -> None:
         """These rows keep the values of every slot."""
-        kept = {shelf: Kept(self.capture, shelf) for shelf in shelves.values()}
+        kept = {shelf: Kept(self.sink, shelf) for shelf in shelves.values()}
         self._sampled = {row: kept[shelf] for row, shelf in shelves.items()}
         self._valued.update(shelves)
         self._lone_row &= not shelves
@@ -100,7 +100,7 @@ class Sheet:
     ) -> None:
         """Record a tensor now, since a later operator may overwrite it. `whole` says that it has no rows."""
         tensor = given if type(given) is Tensor else plain(given)
-        form = None if tensor is None else form_of(tensor, 0 if whole else self.batch, self.capture.forms)
+        form = None if tensor is None else form_of(tensor, 0 if whole else self.batch, self.sink.forms)
         storage = storage_from(tensor) if tensor is not None and form and (form.in_place or form.strided) else None
         if (
             tensor is None
@@ -219,7 +219,7 @@ class Sheet:
         """Write the record, and return its number.
 
         `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
-        capture = self.capture
+        sink = self.sink
         self.collect()
         for kept in self._sampled.values():
             kept.flush()
@@ -227,10 +227,10 @@ class Sheet:
         if self._thinned:
             note("The byte budget left out some values; their digests are kept. Raise it with --budget.")
         key = (model, self.batch, tuple(self._slots), repr((arguments, flags, parallel)), modules_key)
-        with capture.lock:
-            if (layout := capture.layouts.get(key)) is None:
+        with sink.lock:
+            if (layout := sink.layouts.get(key)) is None:
                 slots = self._layout_slots()
-                layout = capture.writer.layout(
+                layout = sink.writer.layout(
                     Layout(
                         model=model,
                         slots=slots,
@@ -241,14 +241,14 @@ class Sheet:
                         config=config,
                     )
                 )
-                if len(capture.layouts) >= 64:
-                    capture.layouts.clear()
-                capture.layouts[key] = layout
+                if len(sink.layouts) >= 64:
+                    sink.layouts.clear()
+                sink.layouts[key] = layout
             joined = [each if isinstance(each, int) else join_chunks(each) for each in self._digests]
             digests = np.array(joined, np.uint64).reshape(-1, max(1, len(self.rows))).T
             rows = None if len(self.rows) == self.batch else tuple(self.rows)
-            capture.write(digests, sketches, self._kept.values, layout=layout, batch=self.batch, rows=rows, **fields)
-            return capture.writer.seq - 1
+            sink.write(digests, sketches, self._kept.values, layout=layout, batch=self.batch, rows=rows, **fields)
+            return sink.writer.seq - 1
 
     def _layout_slots(self) -> tuple[Slot, ...]:
         slots: list[Slot] = []

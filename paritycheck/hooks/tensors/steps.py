@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paritycheck.dump.schema import Scalar
 from paritycheck.dump.sites import step_site, usual_site
-from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import dtype_name, plain
 from paritycheck.hooks.tensors.sheet import Sheet
@@ -24,8 +24,8 @@ def _widened(name: str, tensor: Tensor, batch: int) -> Tensor:
         return tensor
 
 
-def open_step(capture: Capture, batch: int, sample: Tensor | None, row_fraction: float) -> Sheet:
-    return Sheet(capture, batch, None if sample is None else plain(sample), row_fraction)
+def open_step(sink: Sink, batch: int, sample: Tensor | None, row_fraction: float) -> Sheet:
+    return Sheet(sink, batch, None if sample is None else plain(sample), row_fraction)
 
 
 def add_tensors(sheet: Sheet, tensors: dict[str, Any], judged: bool = True) -> None:
@@ -45,5 +45,5 @@ def add_tensors(sheet: Sheet, tensors: dict[str, Any], judged: bool = True) -> N
 def write_step(
     sheet: Sheet, function: str, settings: dict[str, Scalar], parallel: dict[str, tuple[int, int]], **fields: Any
 ) -> None:
-    fields = {"kind": "step", "side": sheet.capture.settings.side} | fields
+    fields = {"kind": "step", "side": sheet.sink.settings.side} | fields
     sheet.write(function, settings, {}, parallel, **fields)

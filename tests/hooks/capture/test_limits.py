@@ -14,7 +14,6 @@ from paritycheck.dump.reader import open_dump
 from paritycheck.hooks.boot.settings import Settings
 from paritycheck.hooks.capture.current import current
 from paritycheck.hooks.install import start
-from paritycheck.hooks.recorder.discovery import watch
 from paritycheck.hooks.tensors import kept, sheet
 from tests.hooks.support import Toy, cli, events, holds, script, sites, toy_inputs, weights
 
@@ -139,7 +138,7 @@ def test_a_thousand_flipped_bits_never_pass(out):
 
     for trial in range(1001):
         # As `attach` does, without its search of the whole heap for optimizers.
-        watch(start(Settings(str(out / str(trial))), discover=False), trainer).side = "train"
+        start(Settings(str(out / str(trial))), discover=False).watch(trainer).side = "train"
         # The first trial is the control.
         name = chance.choice(list(modules))
         with modules[name].register_forward_hook(flip if trial else lambda *args: None):

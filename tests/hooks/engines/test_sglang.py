@@ -7,10 +7,10 @@ from torch import nn
 
 from paritycheck import attach
 from paritycheck.dump.reader import open_dump
-from paritycheck.hooks.capture.current import active
 from paritycheck.hooks.engines.sglang import context
 from paritycheck.hooks.engines.sglang.names import diffusers_names
 from paritycheck.hooks.engines.sglang.steps import StepHooks
+from paritycheck.hooks.recorder.calls import active_calls
 from tests.hooks.support import Toy, events, holds, sites, toy_inputs, weights
 
 FUSING = {rf"^(.*)\.add_{part}_proj\.(.+)$": (r"\1.to_added_qkv.\2", index, 3) for index, part in enumerate("qkv")}
@@ -51,6 +51,6 @@ def test_a_fused_projection_is_recorded_as_its_parts(out):
 
 def test_a_moved_hook_point_is_a_clear_error(out):
     attach(Toy(), out)
-    StepHooks(active(), context.Context())._hook_stage(SimpleNamespace(DenoisingStage=object))
+    StepHooks(active_calls().patches, context.Context())._hook_stage(SimpleNamespace(DenoisingStage=object))
     (gap,) = open_dump(out).gaps
     assert "has moved a hook point (DenoisingStage._predict_noise_with_cfg)" in gap and context.SUPPORTED in gap

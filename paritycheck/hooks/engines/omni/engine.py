@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paritycheck.dump.engines import ENGINE_FLAG, VLLM_OMNI
 from paritycheck.dump.schema import Scalar
-from paritycheck.hooks.capture.capture import Capture
+from paritycheck.hooks.capture.patches import Patches
 from paritycheck.hooks.engines.omni.context import DIFFUSION, Context, engine_config, moved, parallel
 from paritycheck.hooks.engines.omni.lora import LoraHooks, OmniLora
 from paritycheck.hooks.engines.omni.names import diffusers_names
@@ -26,11 +26,11 @@ def _own_bases(cls: type) -> list[type]:
 
 
 class Omni:
-    def __init__(self, capture: Capture) -> None:
-        self._capture, self._context, self._lora = capture, Context(), LoraHooks(capture)
+    def __init__(self, patches: Patches) -> None:
+        self._patches, self._context, self._lora = patches, Context(), LoraHooks(patches)
 
     def install(self) -> None:
-        RequestHooks(self._capture, self._context).install()
+        RequestHooks(self._patches, self._context).install()
         self._lora.install()
 
     def owns(self, cls: type) -> bool:

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paritycheck.dump.schema import Lora
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import guarded, note
+from paritycheck.hooks.capture.patches import Patches
 from paritycheck.hooks.engines.omni.context import DIFFUSION
 from paritycheck.hooks.tensors.signature import Signature
 
@@ -89,15 +89,15 @@ def _unfolded(held: Tensor, up: Tensor | None, sent: Sent | None) -> Tensor:
 
 
 class LoraHooks:
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
         self.bound: MutableMapping[Any, list[Sent | None]] = weakref.WeakKeyDictionary()
         # B and its scale before they were multiplied, by their A: that one tensor reaches the layer as it is.
         self._arrived = WeakIdKeyDictionary()
         self._strength = 1.0
 
     def install(self) -> None:
-        self._capture.imports.when_imported(f"{DIFFUSION}.lora.manager", self._hook)
+        self._patches.imports.when_imported(f"{DIFFUSION}.lora.manager", self._hook)
 
     @guarded
     def _hook(self, manager: ModuleType) -> None:
@@ -119,7 +119,7 @@ class LoraHooks:
 
             return method
 
-        self._capture.hook(cls, name, wrap)
+        self._patches.hook(cls, name, wrap)
 
     @guarded
     def _folding(self, weights: Any, given: dict[str, Any]) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from paritycheck.dump.engines import VLLM_OMNI
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import current, guarded, guards_steps, note
+from paritycheck.hooks.capture.patches import Patches
 from paritycheck.hooks.engines.omni.context import DIFFUSION, Context, moved, parallel
 from paritycheck.hooks.engines.protocol import row_fraction
 from paritycheck.hooks.engines.workers import watch_worker
@@ -30,13 +30,13 @@ _BRANCHES = ("positive", "negative")
 
 
 class RequestHooks:
-    def __init__(self, capture: Capture, context: Context) -> None:
-        self._capture, self._context = capture, context
+    def __init__(self, patches: Patches, context: Context) -> None:
+        self._patches, self._context = patches, context
 
     def install(self) -> None:
-        watch_worker(self._capture, VLLM_OMNI, f"{DIFFUSION}.worker.diffusion_worker", "DiffusionWorker", moved)
-        self._capture.imports.when_imported(f"{DIFFUSION}.worker.diffusion_model_runner", self._hook_runner)
-        self._capture.imports.when_imported(f"{DIFFUSION}.distributed.cfg_parallel", self._hook_pipelines)
+        watch_worker(self._patches, VLLM_OMNI, f"{DIFFUSION}.worker.diffusion_worker", "DiffusionWorker", moved)
+        self._patches.imports.when_imported(f"{DIFFUSION}.worker.diffusion_model_runner", self._hook_runner)
+        self._patches.imports.when_imported(f"{DIFFUSION}.distributed.cfg_parallel", self._hook_pipelines)
 
     @guarded
     def _hook_runner(self, module: ModuleType) -> None:
@@ -46,7 +46,7 @@ class RequestHooks:
                 self._hook(runner, name, functools.partial(self._serving, name))
 
     def _hook(self, cls: Any, name: str, wrap: Callable[[Signature, Any], Any]) -> None:
-        self._capture.hook(cls, name, functools.partial(wrap, Signature.of(getattr(cls, name), skip=1)))
+        self._patches.hook(cls, name, functools.partial(wrap, Signature.of(getattr(cls, name), skip=1)))
 
     def _serving(self, name: str, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
         @guarded
@@ -116,21 +116,21 @@ class RequestHooks:
 
     @guards_steps
     def _open_step(self, scheduler: Any, sample: Any, guided: Any) -> tuple[Sheet, int] | None:
-        capture = current()
-        if capture is None or not (isinstance(sample, Tensor) and isinstance(guided, Tensor) and capture.has_room()):
+        sink = current()
+        if sink is None or not (isinstance(sample, Tensor) and isinstance(guided, Tensor) and sink.has_room()):
             return None
-        capture.settle(sample.device, row_fraction(capture.settings.rows, parallel()))
-        sheet = open_step(capture, len(sample), sample, capture.process.row_fraction)
+        sink.settle(sample.device, row_fraction(sink.settings.rows, parallel()))
+        sheet = open_step(sink, len(sample), sample, sink.process.row_fraction)
         add_tensors(sheet, {"sample": sample, "model_output": guided})
         sigmas, index = getattr(scheduler, "sigmas", None), self._context.step()
         if isinstance(sigmas, Tensor) and index is not None and index + 1 < len(sigmas):
             add_tensors(sheet, {"sigma": sigmas[index], "sigma_next": sigmas[index + 1], "sigmas": sigmas})
-        return sheet, capture.writer.seq
+        return sheet, sink.writer.seq
 
     @guards_steps
     def _write_step(self, sheet: Sheet, seq: int, scheduler: Any, following: Any) -> None:
         """Where the scheduler's own function is tapped, its record has been written by now, and says more."""
-        if sheet.capture.writer.seq != seq:
+        if sheet.sink.writer.seq != seq:
             return
         function, fields = f"{qualified(type(scheduler))}.step", self._context.circumstances()
         if not fields.get("warm_up"):
@@ -140,5 +140,5 @@ class RequestHooks:
             )
         add_tensors(sheet, {"prev_sample": following})
         settings = {} if (scale := self._context.guidance_scale) is None else {"guidance_scale": scale}
-        side = sheet.capture.settings.side or "rollout"
+        side = sheet.sink.settings.side or "rollout"
         write_step(sheet, function, dict(settings), parallel(), side=side, drew=True, **fields)

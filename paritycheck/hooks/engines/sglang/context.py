@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from paritycheck.dump.schema import Scalar
-from paritycheck.hooks.capture.capture import STEPS, Evidence
 from paritycheck.hooks.capture.current import fail
+from paritycheck.hooks.capture.sink import STEPS, Evidence
 from paritycheck.hooks.engines.protocol import Parallel
 
 RUNTIME = "sglang.multimodal_gen.runtime"

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from paritycheck.dump.engines import ENGINE_FLAG, SGLANG
 from paritycheck.dump.schema import Scalar
-from paritycheck.hooks.capture.capture import Capture
 from paritycheck.hooks.capture.current import guarded
+from paritycheck.hooks.capture.patches import Patches
 from paritycheck.hooks.engines.protocol import LoraLayer, Names, Parallel, Shortcut
 from paritycheck.hooks.engines.sglang.context import RUNTIME, Context, moved, parallel, switches
 from paritycheck.hooks.engines.sglang.lora import SglangLora
@@ -27,14 +27,14 @@ def _own_bases(cls: type) -> set[str]:
 
 
 class Sglang:
-    def __init__(self, capture: Capture) -> None:
-        self._capture, self._context = capture, Context()
+    def __init__(self, patches: Patches) -> None:
+        self._patches, self._context = patches, Context()
         # For each model, the cond that it was given before a call, by the key that the call passes in its place.
         self._prepared: MutableMapping[Any, dict[object, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        StepHooks(self._capture, self._context).install()
-        watch_worker(self._capture, SGLANG, f"{RUNTIME}.managers.gpu_worker", "GPUWorker", moved)
+        StepHooks(self._patches, self._context).install()
+        watch_worker(self._patches, SGLANG, f"{RUNTIME}.managers.gpu_worker", "GPUWorker", moved)
 
     def owns(self, cls: type) -> bool:
         return bool(_own_bases(cls))
@@ -47,7 +47,7 @@ class Sglang:
         original = getattr(cls, "prepare_prompt_kv", None)
         if original is None or hasattr(original, "_paritycheck"):
             return
-        self._capture.hook(cls, "prepare_prompt_kv", functools.partial(self._preparing, Signature.of(original, skip=1)))
+        self._patches.hook(cls, "prepare_prompt_kv", functools.partial(self._preparing, Signature.of(original, skip=1)))
 
     def _preparing(self, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -61,8 +61,7 @@ class Sglang:
 
     @guarded
     def _remember(self, model: Any, key: object, cond: dict[str, Any]) -> None:
-        if model in self._capture.instances:
-            self._prepared.setdefault(model, {})[key] = {name: tensor.detach().clone() for name, tensor in cond.items()}
+        self._prepared.setdefault(model, {})[key] = {name: tensor.detach().clone() for name, tensor in cond.items()}
 
     def arguments(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         if prepared := self._prepared.get(model):

@@ -9,8 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from paritycheck.dump.schema import Scalar
-from paritycheck.hooks.capture.capture import STEPS, Capture
 from paritycheck.hooks.capture.current import current, guards_steps
+from paritycheck.hooks.capture.patches import Patches
+from paritycheck.hooks.capture.sink import STEPS
 from paritycheck.hooks.engines.protocol import row_fraction
 from paritycheck.hooks.engines.sglang.context import RUNTIME, Context, moved, parallel
 from paritycheck.hooks.tensors.memory import unobserved
@@ -34,8 +35,8 @@ class _Step:
 
 @guards_steps
 def _open_step(context: Context, owner: Any, arguments: dict[str, Any]) -> _Step | None:
-    capture = current()
-    if capture is None or not capture.has_room():
+    sink = current()
+    if sink is None or not sink.has_room():
         return None
     batch, sample, output = arguments["batch"], arguments["sample"], arguments["model_output"]
     if not (hasattr(owner, "debug_mode") or hasattr(batch, "rollout_debug_mode")):
@@ -56,11 +57,11 @@ def _open_step(context: Context, owner: Any, arguments: dict[str, Any]) -> _Step
         "sde_type": "ode" if window is not None and index is not None and index not in window else setting("sde_type"),
         "log_prob_no_const": bool(setting("log_prob_no_const")),
     }
-    capture.settle(sample.device, row_fraction(capture.settings.rows, parallel()))
-    sheet = open_step(capture, len(sample), sample, capture.process.row_fraction)
+    sink.settle(sample.device, row_fraction(sink.settings.rows, parallel()))
+    sheet = open_step(sink, len(sample), sample, sink.process.row_fraction)
     schedule = {"sigma": arguments["current_sigma"], "sigma_next": arguments["next_sigma"], "sigmas": owner.sigmas}
     add_tensors(sheet, {"sample": sample, "model_output": output, **schedule})
-    fields = {"side": capture.settings.side or "rollout", "request": request, "step": index, "drew": True}
+    fields = {"side": sink.settings.side or "rollout", "request": request, "step": index, "drew": True}
     fields |= {"warm_up": bool(batch.is_warmup), "grad": output.requires_grad}
     return _Step(sheet, f"{qualified(type(owner))}.flow_sde_sampling", settings, fields)
 
@@ -115,8 +116,8 @@ def _write(step: _Step, result: Any) -> None:
 
 
 class StepHooks:
-    def __init__(self, capture: Capture, context: Context) -> None:
-        self._capture, self._context = capture, context
+    def __init__(self, patches: Patches, context: Context) -> None:
+        self._patches, self._context = patches, context
         # One entry for each scheduler step that is running: the steps that wait for the latent that it returns.
         self._waiting: list[list[_Step]] = []
         self._taken = 0
@@ -128,7 +129,7 @@ class StepHooks:
             ("models.schedulers.scheduling_flow_match_euler_discrete", self._hook_scheduler),
             ("pipelines_core.stages.denoising", self._hook_stage),
         ):
-            self._capture.imports.when_imported(f"{RUNTIME}.{module}", hook)
+            self._patches.imports.when_imported(f"{RUNTIME}.{module}", hook)
 
     @guards_steps
     def _hook_sampling(self, module: ModuleType) -> None:
@@ -136,7 +137,7 @@ class StepHooks:
             if isinstance(cls, type) and cls.__module__ == module.__name__ and "flow_sde_sampling" in vars(cls):
                 signature = Signature.of(vars(cls)["flow_sde_sampling"], skip=1)
                 if signature.order.keys() >= _STEP_ARGUMENTS and hasattr(cls, _DEBUG) and hasattr(cls, _LOG_PROBS):
-                    self._capture.hook(cls, "flow_sde_sampling", functools.partial(self._sampling, signature))
+                    self._patches.hook(cls, "flow_sde_sampling", functools.partial(self._sampling, signature))
                     self._context.steps_hooked = True
 
     def _sampling(self, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -166,7 +167,7 @@ class StepHooks:
 
     @guards_steps
     def _hook_scheduler(self, module: ModuleType) -> None:
-        self._capture.hook(module.FlowMatchEulerDiscreteScheduler, "step", self._stepping)
+        self._patches.hook(module.FlowMatchEulerDiscreteScheduler, "step", self._stepping)
 
     def _stepping(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -198,7 +199,7 @@ class StepHooks:
             moved("DenoisingStage._predict_noise_with_cfg")
             return
         predicting = functools.partial(self._predicting, Signature.of(original))
-        self._capture.hook(module.DenoisingStage, "_predict_noise_with_cfg", predicting)
+        self._patches.hook(module.DenoisingStage, "_predict_noise_with_cfg", predicting)
 
     def _predicting(self, signature: Signature, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

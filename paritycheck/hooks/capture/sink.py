@@ -1,17 +1,13 @@
-"""A process's capture: its settings, its folder and budget, what it watches, and every hook that it has set."""
+"""Where a process's observers write: its folders, its budget, and the marks that say what is missing from them."""
 
 import atexit
 import contextlib
 import dataclasses
-import inspect
-import itertools
 import os
 import threading
 import time
-import weakref
-from collections.abc import Callable, MutableMapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from msgspec.structs import replace
@@ -20,7 +16,6 @@ from paritycheck.dump import schema
 from paritycheck.dump.budget import Budget
 from paritycheck.dump.engines import ENGINES_FILE
 from paritycheck.dump.writer import Writer
-from paritycheck.hooks.boot.imports import ImportWatcher
 from paritycheck.hooks.boot.interrupts import raise_if_from_handler
 from paritycheck.hooks.boot.settings import Settings, encode
 from paritycheck.hooks.boot.variable import abandon, warn
@@ -30,49 +25,26 @@ from paritycheck.hooks.capture.sample import Sample
 from paritycheck.hooks.capture.windows import Windows
 from paritycheck.private import error_line
 
-if TYPE_CHECKING:
-    from paritycheck.hooks.engines.protocol import Engine
-    from paritycheck.hooks.frameworks.taps import Taps
-    from paritycheck.hooks.loss.watch import LossWatch
-    from paritycheck.hooks.model.instances import Instance
-    from paritycheck.hooks.model.weights import Facts
-    from paritycheck.hooks.recorder.call import Opened
-    from paritycheck.hooks.recorder.modules import Wrappers
-    from paritycheck.hooks.tensors.forms import Form
-
-_ABSENT = object()
 # What can be missing while calls are still recorded. Without calls or updates, nothing later could be judged.
 Evidence = Literal["the steps", "the loss and its gradients"]
 STEPS: Evidence = "the steps"
 LOSS: Evidence = "the loss and its gradients"
 
 
-class Capture:
-    def __init__(self, settings: Settings, imports: ImportWatcher) -> None:
+class Sink:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.imports = imports
-        # What `close` runs, last in first out, to take the hooks away.
-        self.undo = contextlib.ExitStack()
-        self.undo.callback(imports.close)
-        self.engines: tuple[Engine, ...] = ()
-        self.instances: MutableMapping[Any, Instance] = weakref.WeakKeyDictionary()
-        self.instance_numbers = itertools.count()
-        self.opened: Opened
-        self.wrappers: Wrappers
-        self._followers: list[Callable[[], None]] = []
-        self.taps: Taps
-        self.loss: LossWatch | None = None
-        # The state of torch's default generators when the last call ended.
-        self.generators: list[bytes] | None = None
-        self.forms: dict[object, Form] = {}
-        self.weight_facts: dict[tuple[str, torch.dtype], Facts] = {}
-        # A forked child keeps all of the above, and needs a folder of its own.
+        # What `close` runs, last in first out.
+        self.on_close = contextlib.ExitStack()
+        # How tensors of each shape are cut into rows, kept for `hooks.tensors`.
+        self.forms: dict[object, Any] = {}
+        # A forked child keeps its parent's observers, and needs a folder of its own.
         self.needs_folder = True
         self.stopped = False
         self.windows: Windows | None = None
-        atexit.register(self._end_windows)
-        self.undo.callback(atexit.unregister, self._end_windows)
-        self.undo.callback(self._end_windows)
+        atexit.register(self.end_windows)
+        self.on_close.callback(atexit.unregister, self.end_windows)
+        self.on_close.callback(self.end_windows)
 
     def open_folder(self) -> None:
         self.needs_folder = self.stopped = False
@@ -81,17 +53,17 @@ class Capture:
         self._lines: dict[str, str] = {}
         # Why each observer that has failed did so.
         self.lost: dict[Evidence, str] = {}
-        self.windows = None if self.settings.every is None else Windows(self, self.settings.every)
+        self.windows = None if self.settings.every is None else Windows(self.settings, self.settings.every)
         try:
             self.process = describe(self.settings)
-            self.begin_folder()
+            self._begin_folder()
             self.budget = Budget(Path(self.settings.out), self.process.host, self.settings.budget)
         except OSError as error:
             raise_if_from_handler(error)
             self.stopped = True
             abandon(error_line(error), encode(self.settings))
 
-    def begin_folder(self) -> None:
+    def _begin_folder(self) -> None:
         """A folder needs no other: it has its own layouts, weights and values."""
         self.writer = Writer(Path(self.settings.out), self.process)
         self.sample = Sample(self.writer, self.settings.budget // 4)
@@ -105,45 +77,33 @@ class Capture:
         for reason in self.lost.values():
             self.writer.end(schema.INCOMPLETE, reason)
 
-    def patch(self, owner: Any, name: str, value: object) -> None:
-        """Set an attribute of a class or module until the capture is closed."""
-        self.undo.callback(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
-        setattr(owner, name, value)
-
-    def hook(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        """Wrap a function, and later whatever the program puts in its place.
-
-        A replacement may call what it replaced, so `wrap` must make wrappers that can run inside each other.
-        """
-        ours: weakref.WeakSet[Any] = weakref.WeakSet()
-
-        def follow() -> None:
-            # A replacement that is no plain function is bound in another way than its wrapper would be.
-            function = inspect.getattr_static(owner, name, None)
-            if inspect.isfunction(function) and function not in ours:
-                ours.add(wrapper := wrap(function))
-                self.patch(owner, name, wrapper)
-
-        follow()
-        self.on_follow(follow)
-
-    def on_follow(self, follower: Callable[[], None]) -> None:
-        self._followers.append(follower)
-
-    def follow(self) -> None:
-        """Wrap again the hook points that have been replaced."""
-        with self.lock:
-            for follower in self._followers:
-                follower()
-
     def close(self) -> None:
-        """Stop without marking the dump, and take the hooks away."""
+        """Stop without marking the dump."""
         self.stopped = True
-        self.undo.close()
+        self.on_close.close()
 
-    def _end_windows(self) -> None:
-        if not (self.needs_folder or self.windows is None):
-            self.windows.end()
+    def end_windows(self) -> None:
+        """The process is ending, or its capture is. On another host, nothing else would show it."""
+        if not self.needs_folder and self.windows and self.windows.opened:
+            with contextlib.suppress(OSError):
+                (self.writer.path / schema.ENDED_FILE).touch()
+
+    def turn_window(self, windows: Windows, row_fraction: float) -> None:
+        """Move to the folder of the window that the process has reached, or to none between windows."""
+        window = self.process.window
+        if windows.is_in(window):
+            return
+        if window and windows.is_open:
+            windows.leave()
+            self.writer.close()
+        if (opening := windows.opening()) is None:
+            return
+        self.describe(window=opening, row_fraction=row_fraction)
+        # The process's first folder serves its first window.
+        if window:
+            self._begin_folder()
+            for fields in windows.enter():
+                self.write(**fields)
 
     def settle(self, device: torch.device, row_fraction: float) -> None:
         """Complete process.json at the first call, when ranks have met and libraries are loaded."""
@@ -185,18 +145,16 @@ class Capture:
             if self.stopped or not self._has_folder:
                 return
             fields = {"time": time.time_ns(), "optimizer_steps": self.optimizer_steps, "place": caller()} | fields
-            if self.windows:
-                self.windows.wrote(fields)
+            if self.windows and (window := self.windows.wrote(fields, self.process.window)):
+                self.describe(window=window)
             self.writer.record(schema.Record(seq=self.writer.seq, **fields), *arrays)
             self.budget.spend(self.writer.bytes_written - self._charged)
             self._charged = self.writer.bytes_written
 
-    def update(self, holds: tuple[int, ...]) -> None:
+    def write_update(self, holds: tuple[int, ...]) -> None:
         """Count an optimizer's step, and record it unless it falls between windows."""
         self.optimizer_steps += 1
         self.write(kind="update", side=self.settings.side, holds=holds)
-        if self.windows and (holds or not any(instance.optimizers for instance in list(self.instances.values()))):
-            self.windows.rounds.update()
 
     @property
     def recording(self) -> bool:
@@ -238,13 +196,3 @@ class Capture:
             abandon(reason, encode(self.settings))
         else:
             warn(f"capture has stopped in process {os.getpid()}: {reason}")
-
-
-def _restore(owner: Any, name: str, ours: object, before: object) -> None:
-    """A hook that something else has since wrapped stays where it is, and passes everything through."""
-    if vars(owner).get(name) is not ours:
-        return
-    if before is _ABSENT:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, before)
