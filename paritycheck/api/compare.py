@@ -8,12 +8,12 @@ from pathlib import Path
 from paritycheck.api.request import PathLike, Request, Target, not_one_run, resolve
 from paritycheck.api.runs import is_one_run, judge, own_metrics, with_metrics
 from paritycheck.api.windows import judge_in_windows
-from paritycheck.comparator.pairing.sides import Sides, split_sides
-from paritycheck.comparator.plain.by_name import compare_plain
 from paritycheck.dump.reader import Dump, open_dump
 from paritycheck.errors import InputError
+from paritycheck.plain.by_name import compare_plain
 from paritycheck.progress import Progress, no_progress
 from paritycheck.result import DEFAULT_CLIP_RANGE, Result
+from paritycheck.run.sides import Sides, split_sides
 from paritycheck.standards.check import check_run, compare_standards
 from paritycheck.standards.format import Standard, load_standard
 from paritycheck.standards.metrics import load_stream, select, without_timings

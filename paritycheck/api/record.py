@@ -8,11 +8,11 @@ from pathlib import Path
 
 from paritycheck.api.request import PathLike, criteria_of, optional_path
 from paritycheck.api.runs import is_one_run, judge, own_metrics
-from paritycheck.comparator.pairing.sides import Sides, split_sides
 from paritycheck.dump.reader import open_dump
 from paritycheck.errors import InputError
 from paritycheck.progress import Progress, no_progress
 from paritycheck.result import PASSES, Result
+from paritycheck.run.sides import Sides, split_sides
 from paritycheck.standards.format import load_standard, save_standard
 from paritycheck.standards.metrics import load_stream, stream_notes
 from paritycheck.standards.observation import observe

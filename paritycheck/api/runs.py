@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from paritycheck.api.request import Criteria
-from paritycheck.comparator.evidence.places import locate
-from paritycheck.comparator.pairing.sides import Sides
-from paritycheck.comparator.pipeline import compare_dumps
 from paritycheck.dump.schema import METRICS_FILE
+from paritycheck.evaluate import compare_dumps
+from paritycheck.explain.places import locate
 from paritycheck.progress import Progress
 from paritycheck.replay.accept import accept
 from paritycheck.result import Result
 from paritycheck.result.standards import Series
+from paritycheck.run.sides import Sides
 from paritycheck.standards.format import Metrics
 from paritycheck.standards.metrics import gap_warnings, load_stream, stream_notes
 from paritycheck.standards.waivers import apply_waivers

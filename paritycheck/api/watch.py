@@ -11,9 +11,6 @@ import msgspec
 from paritycheck.api.request import PathLike, Request, resolve
 from paritycheck.api.runs import judge
 from paritycheck.api.windows import Judging, dropped_verdicts, idle_ranks
-from paritycheck.comparator.pairing.sides import split_sides
-from paritycheck.comparator.windows.gather import Gathered, gather
-from paritycheck.comparator.windows.stretches import Stretch, Stretches
 from paritycheck.dump.contents import is_dump
 from paritycheck.dump.ending import outcome
 from paritycheck.dump.reader import Dump, Folder, Table, marked_gaps, open_folder
@@ -23,6 +20,9 @@ from paritycheck.errors import InputError
 from paritycheck.progress import no_progress
 from paritycheck.result import DEFAULT_CLIP_RANGE, Result
 from paritycheck.result.windows import WindowVerdict
+from paritycheck.run.sides import split_sides
+from paritycheck.run.windows.gather import Gathered, gather
+from paritycheck.run.windows.stretches import Stretch, Stretches
 from paritycheck.standards.check import check_run
 from paritycheck.standards.observation import observe
 

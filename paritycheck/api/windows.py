@@ -6,15 +6,15 @@ from pathlib import Path
 
 import msgspec
 
-from paritycheck.comparator.windows import history
-from paritycheck.comparator.windows.gather import Gathered, gather
-from paritycheck.comparator.windows.stretches import Stretches
 from paritycheck.dump.reader import Dump, Folder
 from paritycheck.dump.schema import VERDICTS_FILE
 from paritycheck.dump.windows import Part, by_window
 from paritycheck.errors import InputError
 from paritycheck.result import Result
 from paritycheck.result.windows import WindowVerdict
+from paritycheck.run.windows import history
+from paritycheck.run.windows.gather import Gathered, gather
+from paritycheck.run.windows.stretches import Stretches
 
 Judge = Callable[[Sequence[Dump]], Result]
 

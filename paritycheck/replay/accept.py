@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from paritycheck.comparator.evidence.case import Case
-from paritycheck.comparator.judging.ledger import capture_entry
 from paritycheck.dump import sites
 from paritycheck.dump.sites import lies_in
+from paritycheck.measure.case import Case
+from paritycheck.measure.ledger.counts import capture_entry
 from paritycheck.progress import Progress
 from paritycheck.replay import wording
 from paritycheck.replay.exact import UNLIKE, exact_findings

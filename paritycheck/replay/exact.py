@@ -10,17 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from paritycheck.comparator.causes.registry import explain
-from paritycheck.comparator.diagnosis.rows import examine_row
-from paritycheck.comparator.evidence.adapters import state_of, update, weight_values
-from paritycheck.comparator.evidence.case import Case
-from paritycheck.comparator.evidence.roots import MODEL, unequal_inputs
-from paritycheck.comparator.evidence.symptoms import UnequalInput
-from paritycheck.comparator.evidence.views import ModulePair, View
-from paritycheck.comparator.evidence.weights import differing, same_source
-from paritycheck.comparator.matching.groups import Group
 from paritycheck.dump import sites
+from paritycheck.explain.causes import explain
+from paritycheck.explain.rows import examine_row
+from paritycheck.measure.case import Case
+from paritycheck.measure.modules.adapters import state_of, update, weight_values
+from paritycheck.measure.modules.roots import MODEL, unequal_inputs
+from paritycheck.measure.modules.symptoms import UnequalInput
+from paritycheck.measure.modules.views import ModulePair, View
+from paritycheck.measure.modules.weights import differing, same_source
 from paritycheck.numerics.dtypes import epsilon, widen
+from paritycheck.pairing.sites.groups import Group
 from paritycheck.result import Cause, Finding
 
 # The causes under which a side's module has other weights or settings, and must be replayed on its own.

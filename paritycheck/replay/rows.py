@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from paritycheck.comparator.evidence.views import View
-from paritycheck.comparator.matching.groups import Group
-from paritycheck.comparator.pairing.rows import Pair
 from paritycheck.dump import sites
 from paritycheck.dump.reader import Table
 from paritycheck.errors import InputError
+from paritycheck.measure.modules.views import View
 from paritycheck.numerics.casts import relative_distance
+from paritycheck.pairing.sites.groups import Group
 from paritycheck.progress import Progress
 from paritycheck.replay.readings import Reading, unit_of
 from paritycheck.replay.script import NotReplayable, ValuesMissing, script_of
+from paritycheck.run.rows import Pair
 
 if TYPE_CHECKING:
     from paritycheck.replay.forward.forced import Replayer

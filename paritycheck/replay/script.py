@@ -6,15 +6,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from paritycheck.comparator.evidence.case import compute_dtype
-from paritycheck.comparator.evidence.views import Half, View
-from paritycheck.comparator.evidence.weights import used_as
-from paritycheck.comparator.pairing.rows import DumpRow
 from paritycheck.dump import sites
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.schema import Layout, Module
+from paritycheck.measure.case import compute_dtype
+from paritycheck.measure.modules.views import Half, View
+from paritycheck.measure.modules.weights import used_as
 from paritycheck.numerics.devices import Product, reduced_products
 from paritycheck.numerics.dtypes import epsilon
+from paritycheck.run.rows import DumpRow
 
 
 class NotReplayable(Exception):

@@ -5,16 +5,16 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from paritycheck.comparator.causes.cfg import GUIDANCE_FIX, formulas
-from paritycheck.comparator.causes.registry import explain
-from paritycheck.comparator.evidence.case import Case
-from paritycheck.comparator.evidence.symptoms import UnequalStep
-from paritycheck.comparator.pairing.steps import StepPair
 from paritycheck.dump.sites import GUIDED, MEAN, NEXT, OUTPUT, SAMPLE, SIGMAS, STD
+from paritycheck.explain.causes import explain
+from paritycheck.measure.case import Case
+from paritycheck.measure.modules.symptoms import UnequalStep
 from paritycheck.numerics.casts import least_squares, relative_distance
 from paritycheck.numerics.dtypes import epsilon, same_bits, widen
+from paritycheck.pairing.steps import StepPair
 from paritycheck.replay.readings import BIAS_FLOOR, STANDARD_ERRORS
 from paritycheck.result import Finding
+from paritycheck.rules.step.cfg import GUIDANCE_FIX, formulas
 
 # What a fit may leave of a tensor's norm, for the tensor to count as a combination of the others.
 _COMBINATION = 0.05

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from paritycheck.comparator.evidence.case import Case
-from paritycheck.comparator.evidence.roots import MODEL
 from paritycheck.dump import sites
+from paritycheck.measure.case import Case
+from paritycheck.measure.modules.roots import MODEL
 from paritycheck.replay.readings import Excess, Reading
 from paritycheck.result import Finding
 from paritycheck.result.acceptance import Accuracy, Sensitivity

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from paritycheck.comparator.pairing.sides import Sides
 from paritycheck.dump.reader import Event
 from paritycheck.dump.schema import Side
 from paritycheck.numerics.dtypes import short
 from paritycheck.result import PASSES, Result
 from paritycheck.result.log_probs import LogProb
+from paritycheck.run.sides import Sides
 from paritycheck.standards.digests import Trace, trace
 from paritycheck.standards.format import Metrics, Portable, Provenance, SideDigests
 from paritycheck.standards.gradients import Pins, pin_gradients

@@ -5,11 +5,11 @@ import pytest
 import torch
 from xxhash import xxh3_64_intdigest
 
-from paritycheck.comparator.causes.schedule import fit_shift
-from paritycheck.comparator.pairing.neighbours import Neighbours, direction_of
 from paritycheck.dump.fingerprints import CHUNK, digest, row_keys, sketch
 from paritycheck.numerics.casts import relate
 from paritycheck.numerics.dtypes import cast
+from paritycheck.rules.step.schedule import fit_shift
+from paritycheck.run.neighbours import Neighbours, direction_of
 from tests.comparator.synthetic import normal
 
 

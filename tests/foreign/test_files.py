@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import paritycheck
-from paritycheck.comparator.plain import tensors
 from paritycheck.dump.tensor_file import DTYPE_NAMES
 from paritycheck.numerics.dtypes import DTYPES
+from paritycheck.plain import tensors
 from tests.support import cli, nudged, pair, save
 
 X = np.arange(1, 13, dtype=np.float32).reshape(3, 4)

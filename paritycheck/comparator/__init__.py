@@ -1,3 +1,0 @@
-"""Pairing, judging and diagnosis."""
-
-__all__: list[str] = []

@@ -1,1 +1,0 @@
-"""The causes that lie in a module's weights or its adapter."""

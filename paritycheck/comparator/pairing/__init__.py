@@ -1,1 +1,0 @@
-"""Stage 1: sides, passes, and which row belongs with which."""

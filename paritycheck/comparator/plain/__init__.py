@@ -1,1 +1,0 @@
-"""Tensor files that are matched by name."""

@@ -1,1 +1,0 @@
-"""Let one event stand for the ranks that made a call together."""

@@ -1,0 +1,1 @@
+"""What became of every row, step and site that was captured."""

@@ -1,0 +1,111 @@
+"""Compare the judged pairs site by site, and add up the outcome."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from paritycheck.dump.reader import Stored
+from paritycheck.numerics.distances import combine, measure
+from paritycheck.pairing.sites.groups import Group
+from paritycheck.pairing.sites.plan import Plan
+from paritycheck.progress import Progress
+from paritycheck.result import Difference, Site, Tensors
+from paritycheck.run.rows import Pair
+
+
+@dataclass
+class _SiteCount:
+    example: tuple[Stored, Stored]
+    unequal: bool = False
+    mixed_dtypes: bool = False
+    dtype_mismatches: int = 0
+    shape_mismatches: int = 0
+    steps: dict[int, list[int]] = field(default_factory=lambda: defaultdict(lambda: [0, 0]))
+    difference: Difference | None = None
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._counts: dict[str, _SiteCount] = {}
+
+    def add(self, site: str, tensors: tuple[Stored, Stored], step: int, compared: int, exact: int) -> None:
+        """Count tensors of one dtype and shape. `tensors` is an example, and an unequal one if there is any."""
+        count = self._counts.setdefault(site, _SiteCount(tensors))
+        if exact < compared:
+            if not count.unequal:
+                count.example, count.unequal = tensors, True
+            count.mixed_dtypes |= any(a.dtype != b.dtype for a, b in zip(tensors, count.example, strict=True))
+            count.dtype_mismatches += (compared - exact) * (tensors[0].dtype != tensors[1].dtype)
+            count.shape_mismatches += (compared - exact) * (tensors[0].shape != tensors[1].shape)
+        count.steps[step][0] += compared
+        count.steps[step][1] += exact
+
+    def measure(self, site: str, left: np.ndarray, right: np.ndarray) -> None:
+        count, difference = self._counts[site], measure(left, right)
+        count.difference = difference if count.difference is None else combine(count.difference, difference)
+
+    def sites(self) -> tuple[Site, ...]:
+        return tuple(
+            Site(
+                site=site,
+                compared=sum(compared for compared, _ in count.steps.values()),
+                bit_exact=sum(exact for _, exact in count.steps.values()),
+                dtype_mismatches=count.dtype_mismatches,
+                shape_mismatches=count.shape_mismatches,
+                dtypes=(count.example[0].dtype, count.example[1].dtype),
+                shapes=(count.example[0].shape, count.example[1].shape),
+                steps=tuple((step, compared, exact) for step, (compared, exact) in sorted(count.steps.items())),
+                difference=count.difference,
+                mixed_dtypes=count.mixed_dtypes,
+            )
+            for site, count in self._counts.items()
+        )
+
+
+def totals(sites: Sequence[Site]) -> Tensors:
+    return Tensors(
+        compared=sum(site.compared for site in sites),
+        bit_exact=sum(site.bit_exact for site in sites),
+        dtype_mismatches=sum(site.dtype_mismatches for site in sites),
+        shape_mismatches=sum(site.shape_mismatches for site in sites),
+    )
+
+
+def tally_groups(groups: Sequence[Group], progress: Progress) -> Tally:
+    tally = Tally()
+    by_plan: dict[Plan, list[Group]] = defaultdict(list)
+    for group in groups:
+        by_plan[group.plan].append(group)
+    for plan, alike in by_plan.items():
+        _count(tally, plan, alike)
+    unequal = [(group, pair) for group in groups if not group.equal.all() for pair in group.pairs]
+    for done, (group, pair) in enumerate(unequal, 1):
+        for index in _measurable(group, pair):
+            if (values := group.plan.values(pair, index)) is not None:
+                tally.measure(group.plan.sites[index], *values)
+        progress("measuring", done, len(unequal))
+    return tally
+
+
+def _count(tally: Tally, plan: Plan, groups: list[Group]) -> None:
+    compared: dict[int, int] = defaultdict(int)
+    exact: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(plan.sites), np.int64))
+    for group in groups:
+        for pair in group.pairs:
+            compared[pair.step] += 1
+            exact[pair.step] += group.equal
+    for index, site in enumerate(plan.sites):
+        tensors = plan.tensors(groups[0].pairs[0], index)
+        for step, count in compared.items():
+            tally.add(site, tensors, step, count, int(exact[step][index]))
+
+
+def keeps_all_values(pair: Pair) -> bool:
+    return pair.left.event.folder.process.values == pair.right.event.folder.process.values == "all"
+
+
+def _measurable(group: Group, pair: Pair) -> list[int]:
+    kept = keeps_all_values(pair) | group.plan.at_boundary
+    return np.flatnonzero(~group.equal & group.plan.same_shape & kept).tolist()

@@ -1,0 +1,53 @@
+"""From dumps to pairs of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from paritycheck.dump.reader import Event
+from paritycheck.pairing.left_out import LeftOut
+from paritycheck.pairing.partners import Partners, SideRows, pair_repeat, pair_training
+from paritycheck.pairing.samples import Step, tie_steps
+from paritycheck.pairing.task import Task, plan_task
+from paritycheck.progress import Progress
+from paritycheck.run.ranks import merge_engine_ranks, merge_trainer_ranks
+from paritycheck.run.rows import DumpRow
+from paritycheck.run.sides import Sides
+
+
+@dataclass(frozen=True)
+class Pairing:
+    split: Sequence[Sides]
+    task: Task
+    partners: Partners = field(default_factory=Partners)
+    # Each of these has the left's, then the right's. One event stands for the ranks that made it together.
+    events: tuple[list[Event], list[Event]] = field(default_factory=lambda: ([], []))
+    rows: tuple[list[DumpRow], list[DumpRow]] = field(default_factory=lambda: ([], []))
+    steps: tuple[list[Step], list[Step]] = field(default_factory=lambda: ([], []))
+    # What the right's capture left out.
+    left_out: list[LeftOut] = field(default_factory=list)
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """("train", "rollout"), or ("left", "right") for two runs."""
+        return self.task.sides
+
+    @property
+    def training(self) -> bool:
+        return self.sides[0] == "train"
+
+
+def pair_rows(split: Sequence[Sides], progress: Progress) -> Pairing:
+    pairing = Pairing(split, plan_task(split))
+    unused = [folder for sides in split for folder in sides.dump.folders if not folder.events]
+    sampled = {call for sides in split for call in sides.samplers.shown}
+    for events in pairing.task.events:
+        left, right = map(merge_engine_ranks, events)
+        both = SideRows(merge_trainer_ranks(left, right) if pairing.training else left, unused), SideRows(right, unused)
+        found = pair_training(*both, sampled, progress) if pairing.training else pair_repeat(*both, progress)
+        pairing.partners.extend(found)
+        pairing.left_out.append(both[1].left_out)
+        for place, side in enumerate(both):
+            pairing.events[place].extend(side.events)
+            pairing.rows[place].extend(side.rows)
+            pairing.steps[place].extend(tie_steps(side.events, side.rows_by_call))
+    return pairing

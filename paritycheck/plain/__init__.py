@@ -1,0 +1,1 @@
+"""Compare tensor files that other programs wrote, by name."""

@@ -1,0 +1,1 @@
+"""Rules on what the capture saw, and what it lacks."""

@@ -1,0 +1,77 @@
+"""input-cast: an input of the DiT is a cast, a truncation or a rescaling of the other side's."""
+
+from paritycheck.dump.sites import input_name, is_timestep
+from paritycheck.measure.case import Case, compute_dtype
+from paritycheck.measure.modules.symptoms import Symptom, UnequalInput
+from paritycheck.numerics.casts import Relation, relate
+from paritycheck.numerics.dtypes import is_float, short
+from paritycheck.result import Finding
+from paritycheck.run.rows import DumpRow
+
+_POLICY_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, UnequalInput):
+        return None
+    view, index = symptom.view, symptom.index
+    site, (ours, theirs) = view.plan.sites[index], view.plan.tensors(view.pair, index)
+    values = view.plan.values(view.pair, index)
+    relation = relate(*values) if values else None
+    if ours.shape != theirs.shape or (relation is None and (values or ours.dtype == theirs.dtype)):
+        return None
+    if values and relation:
+        summary = f"{case.show(*values)}. {relation.sentence(case.who)}"
+    else:
+        summary = f"{case.both(short(ours.dtype), short(theirs.dtype))}. The values were not kept."
+    policy = aligned_policy(view.pair.right)
+    key = policy_key(view.pair.right, site)
+    # A policy sets the dtype at the boundary. It cannot undo what was done to the value before.
+    policy_helps = ours.dtype != theirs.dtype and is_float(ours.dtype) and key in policy
+    arguments = ", ".join(f'{name}="{value}"' for name, value in policy.items())
+    helper = f"paritycheck.InputDtypePolicy({arguments}) gives a trainer's inputs the rollout's dtypes."
+    return Finding(
+        cause="input-cast",
+        site=site,
+        confidence="confirmed" if relation and relation.exact else "likely",
+        summary=summary,
+        fix=_fix(case, input_name(site), theirs.dtype if policy_helps else None, relation),
+        evidence=(helper,) * (case.is_training and policy_helps),
+        settings=case.settings({f"policy.{key}": policy[key]} if policy_helps else {}),
+    )
+
+
+def _fix(case: Case, name: str, dtype: str | None, relation: Relation | None) -> str:
+    """`dtype` is the rollout's, where the trainer has another."""
+    if not case.is_training:
+        return f"Give both runs the same precision for {name}, and for the encoder that makes it."
+    if dtype is not None:
+        return f"Pass {name} to the trainer's DiT in {short(dtype)}, as the rollout does, with no other cast."
+    # Either side could have applied a scale.
+    if relation is None or relation.kind == "rescaled" or not relation.exact:
+        return f"Pass the trainer's DiT the same {name} that the rollout's DiT got, in the same units and dtype."
+    return f"Remove the cast of {name} on its way to the {case.who[1 - relation.source]}'s DiT."
+
+
+def policy_key(row: DumpRow, site: str) -> str:
+    if is_timestep(site):
+        return "timestep"
+    return "latents" if site == row.event.layout.slots[0].site or site.endswith("audio_hidden_states") else "cond"
+
+
+def aligned_policy(rollout: DumpRow) -> dict[str, str]:
+    """The input policy under which a trainer's inputs have the rollout's dtypes."""
+    dtypes: dict[str, set[str]] = {"latents": set(), "cond": set(), "timestep": set()}
+    for slot in rollout.event.layout.slots:
+        if slot.role == "input" and is_float(slot.dtype):
+            dtypes[policy_key(rollout, slot.site)].add(slot.dtype)
+    forward = compute_dtype(rollout)
+    policy = {}
+    for key, found in dtypes.items():
+        only = next(iter(found)) if len(found) == 1 else None
+        if only is not None and only == forward and (key, only) != ("timestep", "float32"):
+            policy[key] = "default"
+        else:
+            # Cond comes from the rollout in the dtypes that it had there, so passing it through is enough.
+            policy[key] = short(only) if only is not None and only in _POLICY_DTYPES and key != "cond" else "none"
+    return policy

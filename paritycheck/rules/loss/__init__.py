@@ -1,0 +1,1 @@
+"""Rules on the samples and the ratio in the trainer's loss."""

@@ -1,0 +1,1 @@
+"""Rules on the denoising step that follows the model."""

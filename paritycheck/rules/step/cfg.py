@@ -1,0 +1,151 @@
+"""cfg: a missing branch, another guidance scale, or another formula for the guided output."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from paritycheck.dump.sites import (
+    COND,
+    GUIDED,
+    OUTPUT,
+)
+from paritycheck.measure.case import Case, rounding_level, size_of
+from paritycheck.measure.modules.symptoms import (
+    MissingBranches,
+    Symptom,
+    UnequalStep,
+)
+from paritycheck.numerics.casts import least_squares, relative_distance, round_numbers
+from paritycheck.numerics.dtypes import cast, same_bits, short, widen
+from paritycheck.pairing.steps import StepPair
+from paritycheck.result import Cause, Finding
+from paritycheck.run.rows import DumpRow, Pair
+
+GUIDANCE_FIX = "Combine the branches of classifier-free guidance with one scale, formula and dtype on both sides."
+
+Round = Callable[[np.ndarray], np.ndarray]
+_FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray, float, Round], np.ndarray]] = {
+    "neg + g*(pos - neg)": lambda pos, neg, g, r: r(neg + r(np.float32(g) * r(pos - neg))),
+    "g*pos + (1 - g)*neg": lambda pos, neg, g, r: r(r(np.float32(g) * pos) + r(np.float32(1 - g) * neg)),
+    "pos + (g - 1)*(pos - neg)": lambda pos, neg, g, r: r(pos + r(np.float32(g - 1) * r(pos - neg))),
+}
+
+
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    match symptom:
+        case MissingBranches(missing):
+            return _missing_branch(case, missing)
+        case UnequalStep(step, site, outputs_equal) if site == GUIDED:
+            return _other_guidance(case, step, outputs_equal)
+    return None
+
+
+def _missing_branch(case: Case, missing: Sequence[tuple[Pair, DumpRow]]) -> Finding:
+    pair, absent = missing[0]
+    ours, theirs = pair.right.input_digests(), absent.input_digests()
+    differing = [site for site in theirs if ours.get(site) != theirs[site]]
+    site = next((site for site in differing if site == COND), (differing or list(theirs))[0])
+    branch = absent.record.branch or "second"
+    return Finding(
+        cause="cfg",
+        site=site,
+        confidence="confirmed",
+        summary=f"The rollout ran a {branch} CFG branch that the trainer did not: for {len(missing)} judged rows, "
+        f"no train row has the {branch} prompt with the same latent.",
+        fix=f"Run both branches of classifier-free guidance in the trainer, and give the {branch} one the "
+        f"rollout's {branch} prompt.",
+    )
+
+
+def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding | None:
+    """Behind unequal DiT outputs, only a clearly different scale is a cause of its own."""
+    guided = step.values(GUIDED)
+    if guided is None or guided[0].size != guided[1].size:
+        return (
+            _finding("cfg", "The guided outputs differ on equal DiT outputs.", False, capture=case.capture)
+            if outputs_equal
+            else None
+        )
+    pairs = list({tuple(pair.right.input_digests().values()): pair for pair in step.pairs}.values())
+    outputs = [[row.values(OUTPUT) for row in rows] for rows in zip(*((p.left, p.right) for p in pairs), strict=True)]
+    branches = [[one.reshape(-1) for one in side if one is not None and one.size == guided[0].size] for side in outputs]
+    if not len(branches[0]) == len(branches[1]) == 2:
+        summary = "The DiT outputs are equal, and what the step is given differs."
+        return _finding("unknown", summary, False, size_of(*guided)) if outputs_equal else None
+    matrices = [np.stack([widen(one) for one in side], axis=1) for side in branches]
+    weights = [least_squares(matrix, widen(values)) for matrix, values in zip(matrices, guided, strict=True)]
+    named = [pair.right.record.branch for pair in pairs]
+    positive = named.index("positive") if set(named) == {"positive", "negative"} else int(np.argmax(weights[1]))
+    scales = [float(one[positive]) for one in weights]
+    found = [
+        next(formulas(side[positive], side[1 - positive], g, values), None)
+        for side, g, values in zip(branches, scales, guided, strict=True)
+    ]
+    # Where the DiTs' own dtypes differ, that of the arithmetic follows from it.
+    compared = 3 if branches[0][0].dtype == branches[1][0].dtype else 2
+    if found[0] and found[1] and found[0][:compared] != found[1][:compared]:
+        (ours, g, dtype), (theirs, h, other) = found[0], found[1]
+        what = "guidance scale" if g != h else "CFG formula" if ours != theirs else "dtype of the CFG arithmetic"
+        summary = (
+            f"The {what} differs: "
+            f"{case.both(f'{ours} in {dtype} with g = {g:g}', f'{theirs} in {other} with g = {h:g}')}."
+        )
+        swapped = " That is the rollout's formula with the branches swapped." if abs(g + h - 1) < 1e-6 else ""
+        finding = _finding("cfg", f"{summary} Each gives its side's bits.{swapped}", True)
+        fix = (
+            f"Compute the {case.who[0]}'s guided output as {theirs} in {other}, with g = {h:g}, as the {case.who[1]} "
+            "does. pos is the DiT's output for the prompt, and neg for the negative one."
+        )
+        finding = replace(finding, fix=fix)
+        if g != h or "cfg" not in pairs[0].right.event.layout.parallel:
+            return finding
+        cause = "CFG parallelism itself changes the rounding: each rank weights its own branch before the sum."
+        return replace(finding, evidence=(cause,), settings=case.settings({"engine.cfg_parallel": "false"}))
+    residuals = [
+        relative_distance(matrix @ w, values) for matrix, w, values in zip(matrices, weights, guided, strict=True)
+    ]
+    level = 4 * rounding_level(*(side[0].dtype.name for side in branches))
+    if max(residuals) <= level and abs(scales[0] - scales[1]) > (0.01 if outputs_equal else 0.05) * abs(scales[1]):
+        return _finding("cfg", f"The fitted guidance scale is {case.both(*(f'{g:.3g}' for g in scales))}.", False)
+    if not outputs_equal:
+        return None
+    if (residuals[0] > level) != (residuals[1] > level):
+        summary = (
+            f"The {case.who[residuals[1] > level]}'s guided output is no weighted "
+            "sum of the branches: that side alone rescales or clips it."
+        )
+    else:
+        summary = "The branches are equal, and they are combined in another way."
+    return _finding("cfg", summary, False, size_of(*guided))
+
+
+def formulas(pos: np.ndarray, neg: np.ndarray, scale: float, guided: np.ndarray) -> Iterator[tuple[str, float, str]]:
+    """The formulas, scales and dtypes that give the guided output's bits."""
+    candidates = [float(round(scale))] if np.isfinite(scale) else []
+    dtypes, scales = dict.fromkeys((pos.dtype.name, "float32")), dict.fromkeys((*candidates, *round_numbers(scale)))
+    for dtype, g, (name, formula) in product(dtypes, scales, _FORMULAS.items()):
+        with np.errstate(all="ignore"):
+            result = formula(cast(pos, "float32"), cast(neg, "float32"), g, partial(_rounded, dtype))
+        if same_bits(result, guided):
+            yield name, g, short(dtype)
+
+
+def _rounded(dtype: str, values: np.ndarray) -> np.ndarray:
+    return cast(cast(values, dtype), "float32")
+
+
+def _finding(
+    cause: Cause, summary: str, confirmed: bool, evidence: tuple[str, ...] = (), capture: str | None = None
+) -> Finding:
+    return Finding(
+        cause=cause,
+        site=GUIDED,
+        confidence="confirmed" if confirmed else "likely",
+        summary=summary,
+        fix=GUIDANCE_FIX,
+        evidence=evidence,
+        capture=capture,
+    )

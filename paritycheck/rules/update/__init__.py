@@ -1,0 +1,1 @@
+"""Rules on gradients and the optimizer's updates."""

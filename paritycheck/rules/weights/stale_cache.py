@@ -1,0 +1,81 @@
+"""stale-cache: a forward used older weights than its parameters hold, as autocast's cache of casts does."""
+
+from paritycheck.dump.reader import Event
+from paritycheck.measure.case import Case
+from paritycheck.measure.modules.history import earlier_versions, weight_at, when
+from paritycheck.measure.modules.symptoms import Symptom, UnequalRoot
+from paritycheck.measure.modules.views import Half, ModulePair, View
+from paritycheck.result import Finding
+
+_COPY = "Clear whatever keeps a copy of these weights whenever they change."
+_AUTOCAST = (
+    "Autocast keeps its casts of the weights until its outermost block ends. End that block before the weights change, "
+    "call torch.clear_autocast_cache() after they do, or pass cache_enabled=False."
+)
+
+
+def explain(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, UnequalRoot) or symptom.root.child is not None:
+        return None
+    view, unit = symptom.view, symptom.root.unit
+    halves = unit.left, unit.right
+    older = [[call for call in earlier_versions(half.row) if _changed_since(call, half)] for half in halves]
+    for side, half in enumerate(halves):
+        if call := next((call for call in older[side] if _gave_the_same(call, half)), None):
+            evidence = f"It gave this very output for this input {when(call)}, when it had other weights."
+            return _finding(unit, f"the {case.who[side]}'s", evidence, _AUTOCAST if half.autocast else _COPY, True)
+    exact = {
+        side: call
+        for side, half in enumerate(halves)
+        if (call := next((c for c in older[side] if _was_exact(case, view, side, c, half, unit.outputs)), None))
+    }
+    if not any(_casts_its_weights(halves[side]) for side in exact):
+        return None
+    side, call = next(iter(exact.items()))
+    evidence = f"It was bit-exact in the {case.who[side]} {when(call)}, and has differed since its weights changed."
+    # Where the weights changed on both sides, either may have kept the old ones.
+    whose = f"the {case.who[side]}'s" if len(exact) == 1 else "one side's"
+    return _finding(unit, whose, evidence, f"{_AUTOCAST} {_COPY}", False)
+
+
+def _finding(unit: ModulePair, whose: str, evidence: str, fix: str, confirmed: bool) -> Finding:
+    return Finding(
+        cause="stale-cache",
+        site=unit.path,
+        confidence="confirmed" if confirmed else "likely",
+        summary=f"The parameters are equal, and {whose} forward used older ones. {evidence}",
+        fix=fix,
+    )
+
+
+def _changed_since(call: Event, half: Half) -> bool:
+    return any(
+        (was := weight_at(call, held.facts)) and was.digest != held.facts.digest for held in half.weights.values()
+    )
+
+
+def _casts_its_weights(half: Half) -> bool:
+    return half.autocast is not None and any(held.facts.dtype != half.autocast for held in half.weights.values())
+
+
+def _gave_the_same(version: Event, half: Half) -> bool:
+    """Whether a call on that version of the weights had the module's inputs and outputs."""
+    path = half.module.path if half.module else None
+    wanted = {stored.digest for stored in half.outputs} | {stored.digest for _, stored in half.arguments.values()}
+    for call in (event for event in version.folder.events if event.record.weights == version.record.weights):
+        slots = [index for index, slot in enumerate(call.layout.slots) if slot.module == path]
+        if any(wanted <= set(row) for row in call.digests[:, call.table.columns[slots]].tolist()):
+            return True
+    return False
+
+
+def _was_exact(case: Case, view: View, side: int, version: Event, half: Half, outputs: list[int]) -> bool:
+    """An adapter whose B was zero is exact under any kernel, so that version shows nothing."""
+    if (b := half.weights.get("lora_B")) and (was := weight_at(version, b.facts)) and was.zero:
+        return False
+    sites = [view.plan.sites[index] for index in outputs]
+    for group in case.judgement.matching.groups:
+        row = (group.pairs[0].left, group.pairs[0].right)[side]
+        if row.record.weights == version.record.weights and all(site in group.plan.sites for site in sites):
+            return all(group.equal[group.plan.sites.index(site)] for site in sites)
+    return False

@@ -1,0 +1,183 @@
+"""Find the passes without grad that are shown to have made their own latents.
+
+A sampler and a recompute of old log-probs make the same calls. They differ in what happens between the calls: a sampler
+draws noise there. A tapped step shows that outright, and so does a change in torch's default generators.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from paritycheck.dump.reader import Event, Folder
+from paritycheck.run.neighbours import direction_of
+from paritycheck.run.rows import DumpRow, rows_of, same_latent, timestep_of
+
+# One step keeps more of a latent than this, and unrelated latents agree less.
+_CORRELATED = 0.15
+# The trainer may have rounded its timesteps up.
+_ROUNDED_UP = 1.02
+_MOST_ALIKE = 8
+
+
+@dataclass
+class Samplers:
+    shown: set[Event] = field(default_factory=set)
+    # These go down the timesteps through new latents, and nothing shows that they made them.
+    unshown: set[Event] = field(default_factory=set)
+
+
+@dataclass
+class _Visit:
+    """Consecutive calls on the same latents: the CFG branches of one step."""
+
+    rows: list[DumpRow]
+    calls: list[Event]
+    timestep: float | None
+    # Noise was drawn since the visit before. None in a dump that does not say.
+    after_draw: bool | None
+    # What its tapped step did with the next latent.
+    drew: bool = False
+    scored: bool = False
+
+    @property
+    def time(self) -> int:
+        return self.calls[0].record.time
+
+    @property
+    def keys(self) -> set[int]:
+        return {row.key for row in self.rows}
+
+
+# For each row of a pass without grad, the first visit that had its latent.
+_FirstSeen = dict[DumpRow, _Visit]
+
+
+def trains(folder: Folder) -> bool:
+    return any(event.record.kind == "call" and (event.record.grad or event.record.held) for event in folder.events)
+
+
+def find_samplers(folders: Sequence[Folder]) -> Samplers:
+    stretches = {folder: _stretches(folder) for folder in folders}
+    visits = [visit for own in stretches.values() for stretch in own for visit in stretch]
+    first_seen = _first_seen(visits)
+    found = Samplers({call for visit in visits if visit.drew for call in visit.calls})
+    for folder, own in stretches.items():
+        training = trains(folder)
+        for chain in _trajectories(folder, own, first_seen, training):
+            # A process that trains nothing has no log-probs to recompute.
+            shown = not training or any(visit.drew for visit in chain) or _draws(folder, chain)
+            (found.shown if shown else found.unshown).update(call for visit in chain for call in visit.calls)
+    return found
+
+
+def _first_seen(visits: list[_Visit]) -> _FirstSeen:
+    found: _FirstSeen = {}
+    known: dict[int, list[tuple[DumpRow, _Visit]]] = defaultdict(list)
+    for visit in sorted(visits, key=lambda visit: visit.time):
+        for row in visit.rows:
+            # Two prompts that share their noise can keep the same signs for several steps.
+            first = next((seen for other, seen in known[row.key][-_MOST_ALIKE:] if same_latent(row, other)), None)
+            found[row] = first or visit
+            known[row.key] += [] if first else [(row, visit)]
+    return found
+
+
+def _stretches(folder: Folder) -> list[list[_Visit]]:
+    """Runs of calls without grad, cut wherever training happens."""
+    stretches: list[list[_Visit]] = [[]]
+    after_draw: bool | None = False
+    last: _Visit | None = None
+    for event in folder.events:
+        record, visits = event.record, stretches[-1]
+        if record.kind == "update" or (record.kind == "call" and (record.grad or record.side or record.label)):
+            stretches += [[]] if visits else []
+            last = None
+        elif record.kind == "step" and last and not (last.drew or last.scored):
+            last.drew, last.scored = record.drew, not record.drew
+        elif record.kind == "call":
+            after_draw = after_draw or record.drew_before
+            if not (rows := rows_of([event])):
+                last = None
+                continue
+            visit, after_draw = _Visit(rows, [event], timestep_of(rows[0]), after_draw), False
+            if last and _continues(last, visit):
+                last.calls.append(event)
+            else:
+                visits.append(last := visit)
+    return stretches
+
+
+def _continues(visit: _Visit, later: _Visit) -> bool:
+    """Another branch of the same step, and not a second pass over it."""
+    marks = [(v.keys, v.timestep, v.calls[0].record.instance, v.calls[0].record.adapters) for v in (visit, later)]
+    return marks[0] == marks[1] and not (visit.drew or visit.scored)
+
+
+def _trajectories(
+    folder: Folder, stretches: list[list[_Visit]], first_seen: _FirstSeen, training: bool
+) -> Iterator[list[_Visit]]:
+    """Runs that start at the top of the schedule, and reach latents that nobody had before."""
+    # A row filter keeps a trajectory's rows at some steps, and not at others.
+    whole = folder.process.row_fraction == 1
+    timesteps = {visit.timestep for stretch in stretches for visit in stretch}
+    shortest = min(3, max(2, len(timesteps) - 1)) if whole else 1
+    with_grad = [event for event in folder.events if event.record.kind == "call" and event.record.grad]
+    top = max((timestep_of(rows[0]) or 0.0 for event in with_grad if (rows := rows_of([event]))), default=0.0)
+    for stretch in stretches:
+        for chain in _chains([visit for visit in stretch if not visit.scored], linked=training):
+            start = chain[0].timestep
+            made = _made(chain, first_seen, whole)
+            if len(made) >= shortest and (not whole or start is None or start * _ROUNDED_UP >= top):
+                yield made
+
+
+def _chains(visits: list[_Visit], linked: bool) -> list[list[_Visit]]:
+    chains = [visits[:1]] if visits else []
+    for before, visit in pairwise(visits):
+        falls = before.timestep is None or visit.timestep is None or visit.timestep < before.timestep
+        same_policy = before.calls[0].record.adapters == visit.calls[0].record.adapters
+        if falls and same_policy and (not linked or _follows(before, visit)):
+            chains[-1].append(visit)
+        else:
+            chains.append([visit])
+    return chains
+
+
+def _follows(before: _Visit, visit: _Visit) -> bool:
+    """False where a latent has nothing of the one before it, as when each is noised afresh."""
+    earlier = {row.position: row for row in before.rows}
+    cosines = [
+        direction_of(row.sketch) @ direction_of(earlier[row.position].sketch)
+        for row in visit.rows
+        if row.position in earlier and np.isfinite(row.sketch).all()
+    ]
+    return not cosines or float(np.mean(cosines)) > _CORRELATED
+
+
+def _made(chain: list[_Visit], first_seen: _FirstSeen, whole: bool) -> list[_Visit]:
+    """The chain up to its last new latent. Samples that share their noise begin with latents that others had."""
+    new = [any(first_seen[row].time >= chain[0].time for row in visit.rows) for visit in chain]
+    start = next((place for place in range(int(whole), len(chain)) if new[place]), None)
+    if start is None:
+        return []
+    for visit, is_new in zip(chain[:start], new, strict=False):
+        if not is_new and any(first_seen[row].timestep != visit.timestep for row in visit.rows):
+            return []
+    return chain[: next((place for place in range(start, len(chain)) if not new[place]), len(chain))]
+
+
+def _draws(folder: Folder, chain: list[_Visit]) -> bool:
+    """Dumps from before the generators were watched are taken at the pass's shape."""
+    if folder.process.row_fraction == 1:
+        return any(visit.after_draw is not False for visit in chain[1:])
+    # The visits that the filter dropped lie on either side.
+    after = chain[-1].calls[-1].record.seq + 1
+    following = (event.record for event in folder.events[after : after + 2])
+    drawn = (
+        *(visit.after_draw for visit in chain),
+        *(r.drew_before for r in following if r.kind == "call" and not r.grad),
+    )
+    return any(one is not False for one in drawn)

@@ -1,0 +1,1 @@
+"""For a capture under `--every`: cut a long run into parts that are judged one by one."""
