@@ -7,24 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+from typing_extensions import Unpack
 
-from paritycheck.api.request import PathLike, Request, resolve
-from paritycheck.api.runs import judge
-from paritycheck.api.windows import Judging, dropped_verdicts, idle_ranks
+from paritycheck.api.request import Request, resolve
 from paritycheck.dump.contents import is_dump
 from paritycheck.dump.ending import outcome
-from paritycheck.dump.reader import Dump, Folder, Table, marked_gaps, open_folder
+from paritycheck.dump.reader import Folder, Table, marked_gaps, open_folder
 from paritycheck.dump.schema import PAIRED_MARKER, VERDICTS_FILE
 from paritycheck.dump.windows import Part, Survey, by_window, drop
 from paritycheck.errors import InputError
-from paritycheck.progress import no_progress
-from paritycheck.result import DEFAULT_CLIP_RANGE, Result
+from paritycheck.evaluate import WindowJudge
+from paritycheck.policy import Options, PathLike
+from paritycheck.result import Result
 from paritycheck.result.windows import WindowVerdict
-from paritycheck.run.sides import split_sides
+from paritycheck.run.windows.cut import dropped_verdicts, idle_ranks
 from paritycheck.run.windows.gather import Gathered, gather
 from paritycheck.run.windows.stretches import Stretch, Stretches
-from paritycheck.standards.check import check_run
-from paritycheck.standards.observation import observe
+from paritycheck.standards.check import Target
 
 POLL_SECONDS = 0.5
 # `watch` is often started together with the `dump` that makes its folder.
@@ -36,12 +35,7 @@ def watch(
     *paths: PathLike,
     follow: bool = True,
     standard: PathLike | None = None,
-    portable: bool = False,
-    config: PathLike | None = None,
-    clip_range: float = DEFAULT_CLIP_RANGE,
-    accept: str | Sequence[str] = (),
-    model: str | None = None,
-    strict: bool = False,
+    **options: Unpack[Options],
 ) -> Iterator[Result]:
     """Yield a result for each window of a capture under `--every`, as it completes, until the run has ended.
 
@@ -54,18 +48,7 @@ def watch(
     deadline = time.monotonic() + PATIENCE_SECONDS * follow
     while not all(is_dump(Path(path)) for path in paths) and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-    request = resolve(
-        *paths,
-        metrics=None,
-        standard=standard,
-        portable=portable,
-        config=config,
-        metric_globs=(),
-        clip_range=clip_range,
-        accept=accept,
-        model=model,
-        strict=strict,
-    )
+    request = resolve(paths, options, standard=standard)
     if request.subject != "dumps":
         raise InputError(f"{paths[0]}: holds no dump. Give the folder of `paritycheck dump --every N`.")
     if request.target and request.target.standard.portable is None:
@@ -73,29 +56,19 @@ def watch(
     return _Watcher(request).results(follow)
 
 
-def _judge(request: Request, dumps: Sequence[Dump]) -> Result:
+def _for_a_window(target: Target | None) -> Target | None:
     """A window is a part of a run, so a standard's digests, metrics and numbers of rows do not apply to it."""
-    split, target = split_sides(dumps), request.target
-    result = judge(split, None, request.criteria, no_progress)
     if target is None or target.standard.portable is None:
-        return result
+        return None
     part = msgspec.structs.replace(target.standard.portable, rows=0, tensors=0)
-    return check_run(
-        observe(str(request.paths[0]), split, result, None),
-        msgspec.structs.replace(target.standard, portable=part),
-        target.path,
-        config=request.criteria.config,
-        globs=(),
-        portable=True,
-        command=target.record_command,
-    )
+    return replace(target, standard=msgspec.structs.replace(target.standard, portable=part), portable=True)
 
 
 class _Watcher:
     def __init__(self, request: Request) -> None:
         self._roots = request.paths
         self._survey, self._stretches, self._keeper = Survey(request.paths), Stretches(self._load), _Keeper()
-        self._judging = Judging(lambda dumps: _judge(request, dumps), dropped_verdicts(request.paths))
+        self._judging = WindowJudge(request.policy, _for_a_window(request.target), dropped_verdicts(request.paths))
         self._idle: list[Part] = []
         self._tables: dict[str, Table] = {}
         # The latest folder of each trainer's process that may still be running.

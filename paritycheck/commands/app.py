@@ -12,6 +12,7 @@ from paritycheck.commands.compare import compare
 from paritycheck.commands.console import say
 from paritycheck.commands.dump import DumpCommand, dump
 from paritycheck.commands.env import env
+from paritycheck.commands.explain import explain
 from paritycheck.commands.options import Command
 from paritycheck.commands.record import record
 from paritycheck.commands.reports import void_earlier_reports
@@ -34,6 +35,7 @@ app.command(cls=Command, short_help="Say whether two sides agree bit for bit, an
 app.command(cls=Command, short_help="Judge a long run's windows as they complete.")(watch)
 app.command(cls=Command, short_help="Record a standard that later runs must reproduce.")(record)
 app.command(cls=Command, short_help="Change a recipe until it has parity.")(align)
+app.command(cls=Command, short_help="Describe one rule, or list them all.")(explain)
 app.command(cls=Command, short_help="List a dump, or print one of its tensors.")(show)
 app.command(cls=Command, short_help="Print the environment that captures a running cluster.")(env)
 

@@ -11,25 +11,23 @@ from paritycheck.commands import options
 from paritycheck.commands.console import progress
 from paritycheck.commands.reports import STDOUT, asked_reports, guard_reports, write_no_verdict, write_reports
 from paritycheck.errors import InputError
-from paritycheck.result import DEFAULT_CLIP_RANGE
 
 if TYPE_CHECKING:
+    from paritycheck.policy import Options
     from paritycheck.result import Result
 
 EXIT_CODES = {"parity": 0, "equivalent": 0, "mismatch": 1, "inconclusive": 2}
 
 
+@options.judges
 def compare(
     paths: Annotated[list[Path] | None, options.path_argument("PATH", "One dump, or two things to compare.")] = None,
     metrics: options.Stream = None,
     standard: options.StandardFile = None,
     portable: options.PortableOnly = False,
     metric_globs: options.MetricGlobs = None,
-    config: options.ConfigFile = None,
-    clip_range: options.ClipRange = DEFAULT_CLIP_RANGE,
-    accept: options.Accept = None,
-    model: options.ReplayedModel = None,
-    strict: options.Strict = False,
+    *,
+    policy: "Options",
     json: options.JsonFile = None,
     markdown: options.MarkdownFile = None,
     junit: options.JunitFile = None,
@@ -46,7 +44,7 @@ def compare(
 
     paths = paths or []
     reports = asked_reports(json=json, markdown=markdown, junit=junit, html=html)
-    guard_reports(reports, [*paths, *filter(None, (metrics, standard, config))])
+    guard_reports(reports, [*paths, *map(Path, filter(None, (metrics, standard, policy.get("config"))))])
     _tune_memory()
     try:
         with progress() as meter:
@@ -55,12 +53,8 @@ def compare(
                 metrics=metrics,
                 standard=standard,
                 portable=portable,
-                config=config,
                 metric_globs=metric_globs or (),
-                clip_range=clip_range,
-                accept=accept or (),
-                model=model,
-                strict=strict,
+                **policy,
                 progress=meter,
             )
     except InputError as error:

@@ -1,10 +1,15 @@
 """Kinds of option, and those that several commands share. Each is declared once, as an annotated type."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
+
+from paritycheck.result import DEFAULT_CLIP_RANGE
 
 
 class Command(TyperCommand):
@@ -48,7 +53,7 @@ PortableOnly = Annotated[bool, typer.Option("--portable", help="Judge the standa
 ClipRange = Annotated[float, typer.Option("--clip-range", metavar="NUMBER", help="The trainer's clip range.")]
 Accept = Annotated[
     list[str] | None,
-    repeated("--accept", metavar="rounding|CAUSE", text="Pass if every difference is shown to be of this kind."),
+    repeated("--accept", metavar="rounding|RULE", text="Let rounding pass, or one rule's findings."),
 ]
 ReplayedModel = Annotated[
     str | None,
@@ -56,6 +61,33 @@ ReplayedModel = Annotated[
 ]
 
 Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning too.")]
+
+# By their names in `paritycheck.policy.Options`, each with its default.
+_POLICY: dict[str, tuple[object, object]] = {
+    "config": (ConfigFile, None),
+    "clip_range": (ClipRange, DEFAULT_CLIP_RANGE),
+    "accept": (Accept, None),
+    "model": (ReplayedModel, None),
+    "strict": (Strict, False),
+}
+
+
+def judges(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags that all judging shares. It gets those that were given in its parameter `policy`."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: value for name, (_, default) in _POLICY.items() if (value := arguments.pop(name)) != default}
+        command(policy=given, **arguments)
+
+    signature = inspect.signature(command)
+    own = signature.parameters["policy"]
+    flags = [own.replace(name=name, annotation=kind, default=default) for name, (kind, default) in _POLICY.items()]
+    parameters = [each for old in signature.parameters.values() for each in (flags if old is own else [old])]
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
 
 # The reports.
 JsonFile = Annotated[Path | None, path_option("--json", metavar="FILE", text="Write the result as JSON; - is stdout.")]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -27,17 +27,7 @@ def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
     def tell(lines: Sequence[str]) -> None:
         request.node.user_properties.extend((_PROPERTY, line) for line in lines)
 
-    def check(
-        *paths: PathLike,
-        metrics: PathLike | None = None,
-        standard: PathLike | None = None,
-        portable: bool = False,
-        config: PathLike | None = None,
-        metric_globs: Sequence[str] = (),
-        accept: str | Sequence[str] = (),
-        model: str | None = None,
-        strict: bool = False,
-    ) -> "Result":
+    def check(*paths: PathLike, standard: PathLike | None = None, portable: bool = False, **options: Any) -> "Result":
         __tracebackhide__ = True
         from paritycheck.api.compare import compare
         from paritycheck.api.record import record
@@ -49,29 +39,10 @@ def assert_parity(request: "pytest.FixtureRequest") -> Callable[..., "Result"]:
 
         try:
             if standard is not None and request.config.getoption("paritycheck_record"):
-                recording = record(
-                    *paths,
-                    standard=standard,
-                    metrics=metrics,
-                    config=config,
-                    metric_globs=metric_globs,
-                    accept=accept,
-                    model=model,
-                    strict=strict,
-                )
+                recording = record(*paths, standard=standard, **options)
                 tell([f"recorded {standard}", *recording.changes])
             portable = portable or bool(standard and paths and request.config.getoption("paritycheck_portable"))
-            result = compare(
-                *paths,
-                metrics=metrics,
-                standard=standard,
-                portable=portable,
-                config=config,
-                metric_globs=metric_globs,
-                accept=accept,
-                model=model,
-                strict=strict,
-            )
+            result = compare(*paths, standard=standard, portable=portable, **options)
         except InputError as error:
             report = str(error)
         else:

@@ -1,7 +1,7 @@
 """paritycheck record."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,7 +9,11 @@ from paritycheck.commands import options
 from paritycheck.commands.console import progress, say
 from paritycheck.report.text import printable
 
+if TYPE_CHECKING:
+    from paritycheck.policy import Options
 
+
+@options.judges
 def record(
     standard: Annotated[Path, options.path_option("--standard", metavar="FILE", text="The standard to write.")],
     dumps: Annotated[list[Path] | None, options.path_argument("DIR", "A run's dump.")] = None,
@@ -20,10 +24,8 @@ def record(
         ),
     ] = None,
     metric_globs: options.MetricGlobs = None,
-    config: options.ConfigFile = None,
-    accept: options.Accept = None,
-    model: options.ReplayedModel = None,
-    strict: options.Strict = False,
+    *,
+    policy: "Options",
     allow_mismatch: Annotated[bool, typer.Option("--allow-mismatch", help="Record a run that fails parity.")] = False,
 ) -> None:
     """Record a standard that later runs must reproduce.
@@ -38,12 +40,9 @@ def record(
             *dumps or (),
             standard=standard,
             metrics=metrics,
-            config=config,
             metric_globs=metric_globs or (),
             allow_mismatch=allow_mismatch,
-            accept=accept or (),
-            model=model,
-            strict=strict,
+            **policy,
             progress=meter,
         )
     state = "new" if recording.created else "old -> new" if recording.changes else "nothing changed"

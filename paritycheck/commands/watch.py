@@ -23,10 +23,10 @@ from paritycheck.commands.reports import (
     write_reports,
 )
 from paritycheck.errors import InputError
-from paritycheck.result import DEFAULT_CLIP_RANGE
 
 if TYPE_CHECKING:
-    from paritycheck.result.windows import WindowVerdict
+    from paritycheck.policy import Options
+    from paritycheck.result.windows import Outcome, WindowVerdict
 
 STREAM_FILE = "watch.jsonl"
 _LONGEST_LINE = 1 << 20
@@ -34,6 +34,7 @@ _LONGEST_LINE = 1 << 20
 _STREAM = re.compile(rb"\{.*(\}\s*\n|\Z)")
 
 
+@options.judges
 def watch(
     paths: Annotated[list[Path], options.path_argument("DUMP", "A dump with both sides, or one for each.")],
     exit_on_mismatch: Annotated[
@@ -47,12 +48,8 @@ def watch(
         ),
     ] = None,
     standard: options.StandardFile = None,
-    portable: options.PortableOnly = False,
-    config: options.ConfigFile = None,
-    clip_range: options.ClipRange = DEFAULT_CLIP_RANGE,
-    accept: options.Accept = None,
-    model: options.ReplayedModel = None,
-    strict: options.Strict = False,
+    *,
+    policy: "Options",
     json: options.JsonFile = None,
     markdown: options.MarkdownFile = None,
     junit: options.JunitFile = None,
@@ -66,33 +63,29 @@ def watch(
     """
     from paritycheck.api.watch import watch
     from paritycheck.report.windows import window_line
+    from paritycheck.rules.coverage.window import watched_entries
+    from paritycheck.verdict import verdict
 
     reports = asked_reports(json=json, markdown=markdown, junit=junit, html=html)
     target = metrics or paths[0] / STREAM_FILE
-    guard_reports(reports, [*paths, target, *filter(None, (standard, config))])
-    outcomes, last = Counter[str](), ""
+    guard_reports(reports, [*paths, target, *map(Path, filter(None, (standard, policy.get("config"))))])
+    outcomes: list[Outcome] = []
     lines = sys.stderr if STDOUT in reports.values() else sys.stdout
     try:
         results = watch(
             *paths,
             follow=not once,
             standard=standard,
-            portable=portable,
-            config=config,
-            clip_range=clip_range,
-            accept=accept or (),
-            model=model,
-            strict=strict,
+            **policy,
         )
         stream = _Stream(target)
         for result in results:
             (window,) = result.windows
             stream.append(window)
             print(window_line(window), file=lines, flush=True)
-            if not outcomes["mismatch"]:
+            if "mismatch" not in outcomes:
                 write_reports(reports, result)
-            outcomes[window.outcome] += 1
-            last = last if window.outcome == "empty" else window.outcome
+            outcomes.append(window.outcome)
             if exit_on_mismatch and window.outcome == "mismatch":
                 print_report(result, to_stderr=lines is sys.stderr)
                 break
@@ -100,13 +93,11 @@ def watch(
             raise InputError(f"{paths[0]}: no window of a trainer is complete. Give the dumps of both sides.")
     except Exception as error:
         # The report of a window that passed must not stand for a run that could not be followed to its end.
-        if not outcomes["mismatch"]:
+        if "mismatch" not in outcomes:
             write_no_verdict(reports, paths, str(error) if isinstance(error, InputError) else None)
         raise
-    say("Windows: " + ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count) + ".")
-    # A run whose last windows were all missed has not been seen to be well.
-    doubtful = outcomes["inconclusive"] or last in ("", "missed")
-    sys.exit(EXIT_CODES["mismatch" if outcomes["mismatch"] else "inconclusive" if doubtful else "parity"])
+    say("Windows: " + ", ".join(f"{count} {outcome}" for outcome, count in Counter(outcomes).items()) + ".")
+    sys.exit(EXIT_CODES[verdict(watched_entries(outcomes))])
 
 
 class _Stream:

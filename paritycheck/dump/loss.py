@@ -107,6 +107,10 @@ class Trained(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The sum of the elements. Unlike the norm it has a sign, and unlike the digest it adds up over shards.
     total: float = 0.0
     rate: float | None = None
+    # The rate that a scheduler scales, where there is one.
+    full_rate: float | None = None
+    # The step is that of one of torch's own optimizers, which do not make up for rounding.
+    plain_optimizer: bool = False
     # The rest is of the sampled elements: their digests, whether all were zero, and the RMS of their change.
     before: Hex
     after: Hex

@@ -1,7 +1,7 @@
 """Turn unequal tensors into findings: one for each independent cause, the most important first."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,63 +9,52 @@ import numpy as np
 from paritycheck.dump.sites import (
     DRAWN,
     NEXT,
-    is_output,
 )
-from paritycheck.explain.causes import explain
-from paritycheck.explain.leads import AFTER_THE_DIT, BEFORE_THE_DIT, MAX_EXAMINED, Lead, importance, merge
+from paritycheck.explain.leads import MAX_EXAMINED, Lead, importance, merge
 from paritycheck.explain.rows import examine_row
 from paritycheck.explain.steps import examine_steps
 from paritycheck.measure.case import Case, load_both
-from paritycheck.measure.judgement import Judgement
-from paritycheck.measure.ledger.steps import other_settings
-from paritycheck.measure.modules.symptoms import (
-    AmbiguousRows,
-    LogProbGaps,
-    MissingBranches,
-    NothingPaired,
-    OtherStepSettings,
-    ReplicasDisagree,
-    Symptom,
-    UnpairedRows,
-)
 from paritycheck.measure.modules.views import View
 from paritycheck.pairing.sites.groups import Group
 from paritycheck.pairing.steps import StepPair
-from paritycheck.result import Finding
-from paritycheck.run.dispositions import Disposition
+from paritycheck.result.entry import Entry
 from paritycheck.run.rows import Pair
-
-# A step has fewer sites than this.
-_AFTER_ITS_TENSORS = 1000
+from paritycheck.run.updates import update_times
 
 
-def diagnose(case: Case) -> tuple[Finding, ...]:
+def diagnose(case: Case, stated: Sequence[Entry]) -> list[Entry]:
+    """The checks' entries with the causes of the unequal tensors, in the order in which they are reported."""
+    if root := next((entry for entry in stated if entry.explains_rest and entry.finding), None):
+        unequal = sum(site.compared - site.bit_exact for site in case.judgement.sites)
+        rest = (replace(e, finding=None) if e.scope == "rows" else e for e in stated if e is not root)
+        return [replace(root, finding=root.finding and replace(root.finding, downstream=unequal)), *rest]
+    of_rows = [Lead(e.finding, e.position, e) for e in stated if e.scope == "rows" and e.finding]
+    return [*_in_order(case, of_rows), *(e for e in stated if not (e.scope == "rows" and e.finding))]
+
+
+def _in_order(case: Case, of_rows: Sequence[Lead]) -> list[Entry]:
     groups, step_pairs = case.judgement.matching.groups, case.judgement.judged_steps
     unequal = [group for group in groups if not group.equal.all()]
-    found = _findings(case, unequal, step_pairs)
     horizon = math.inf if case.is_training else _first_update_after(case, unequal, step_pairs)
+    found = [*merge([*_leads(case, unequal, step_pairs), *of_rows])]
     if all(_time(group) < horizon for group in unequal):
         return found
     # Between two runs, an update takes a difference into the weights, so what came before it is told first.
     early = [step for step in step_pairs if step.left.event.record.time < horizon]
-    first = _findings(case, [group for group in unequal if _time(group) < horizon], early)
-    told = {(finding.cause, finding.site) for finding in first}
-    return (*first, *(finding for finding in found if (finding.cause, finding.site) not in told))
+    first = [*merge([*_leads(case, [group for group in unequal if _time(group) < horizon], early), *of_rows])]
+    told = {(entry.rule, entry.finding.site) for entry in first if entry.finding}
+    return [*first, *(e for e in found if e.scope == "tensors" and e.finding and (e.rule, e.finding.site) not in told)]
 
 
-def _findings(case: Case, unequal: Sequence[Group], step_pairs: Sequence[StepPair]) -> tuple[Finding, ...]:
-    partners = case.judgement.matching.pairing.partners
-    tainted = {pair.left: pair.step for group in unequal if _output_unequal(group) for pair in group.pairs}
-    # Once two samplers have parted ways they never meet again, so their later latents are a symptom.
+def _leads(case: Case, unequal: Sequence[Group], step_pairs: Sequence[StepPair]) -> list[Lead]:
+    partners, other_outputs = case.judgement.matching.pairing.partners, set(case.other_outputs)
+    tainted = {pair.left: pair.step for group in unequal if group in other_outputs for pair in group.pairs}
     partings = [*tainted.values(), *(step.step for step in step_pairs if step.unequal)]
     parted = math.inf if case.is_training else min(partings, default=math.inf)
     if parted < math.inf:
         step_pairs = [step for step in step_pairs if step.step <= parted and not _only_scores(step)]
     leads = _row_leads(case, unequal, parted)
-    leads += examine_steps(case, step_pairs, tainted, bool(partners.missing_branches))
-    for symptom, position, reaches in _faults(case.judgement, parted < math.inf):
-        leads += [Lead.of(finding, position, reaches)] if (finding := explain(case, symptom)) else []
-    return merge(leads)
+    return [*leads, *examine_steps(case, step_pairs, tainted, bool(partners.missing_branches))]
 
 
 def _time(group: Group) -> int:
@@ -75,37 +64,8 @@ def _time(group: Group) -> int:
 def _first_update_after(case: Case, unequal: Sequence[Group], step_pairs: Sequence[StepPair]) -> float:
     """On the left run's clock, the first update after the first difference."""
     first = min([*map(_time, unequal), *(s.left.event.record.time for s in step_pairs if s.unequal)], default=math.inf)
-    records = (event.record for folder in {row.event.folder for row in case.rows[0]} for event in folder.events)
-    return min((record.time for record in records if record.kind == "update" and record.time > first), default=math.inf)
-
-
-def _faults(judgement: Judgement, parted: bool) -> Iterator[tuple[Symptom, float, bool | None]]:
-    """The ledger's faults, each with its place among the findings and whether it reaches the DiT's output."""
-    partners, rows = judgement.matching.pairing.partners, judgement.rows
-    if missing := [
-        (pair, row) for pair, row in partners.missing_branches if rows[pair.left] is Disposition.MISSING_BRANCH
-    ]:
-        yield MissingBranches(missing), BEFORE_THE_DIT, True
-    unpaired = [(row, match) for row, match in partners.unpaired if rows[row] is Disposition.UNPAIRED]
-    if ambiguous := [(row, match) for row, match in unpaired if match.candidates]:
-        yield AmbiguousRows(ambiguous), BEFORE_THE_DIT, True
-    left = [row for row, match in unpaired if not match.candidates]
-    for side, lone in enumerate((left, [row for row in partners.unpaired_right if rows[row] is Disposition.UNPAIRED])):
-        if lone and not parted:
-            yield UnpairedRows(side, lone), math.inf, None
-    if partners.unpaired and not judgement.matching.pairs:
-        yield NothingPaired([row for row, _ in partners.unpaired]), BEFORE_THE_DIT, None
-    if partners.disagreeing:
-        yield ReplicasDisagree(partners.disagreeing), AFTER_THE_DIT - 1, True
-    if step := next(filter(other_settings, judgement.judged_steps), None):
-        yield OtherStepSettings(step), AFTER_THE_DIT + _AFTER_ITS_TENSORS, None
-    if judgement.unexplained:
-        yield LogProbGaps(judgement.unexplained), AFTER_THE_DIT + _AFTER_ITS_TENSORS + 1, None
-
-
-def _output_unequal(group: Group) -> bool:
-    unequal = np.flatnonzero(group.plan.at_boundary & ~group.equal)
-    return any(is_output(group.plan.sites[index]) for index in unequal)
+    models = {(row.event.folder, row.record.instance) for row in case.rows[0]}
+    return min((time for model in models for time in update_times(*model) if time > first), default=math.inf)
 
 
 def _only_scores(step: StepPair) -> bool:

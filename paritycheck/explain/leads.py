@@ -1,6 +1,7 @@
 """Findings before they are merged and put in order."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from paritycheck.dump.sites import (
@@ -9,17 +10,18 @@ from paritycheck.dump.sites import (
     is_step,
 )
 from paritycheck.result import Finding
+from paritycheck.result.entry import AFTER_THE_DIT, Entry, cause_of_tensors
 
 # Beyond this many kinds of row or step, further ones are counted and not examined.
 MAX_EXAMINED = 48
-# Positions around those of a call's slots: what concerns the whole call comes first, and the step last.
-BEFORE_THE_DIT, AFTER_THE_DIT = -1, 10**9
 
 
 @dataclass
 class Lead:
     finding: Finding
     position: float
+    # The entry of a rule's check that it comes from. None where it explains unequal tensors.
+    stated: Entry | None = None
 
     @staticmethod
     def of(finding: Finding, position: float, reaches_output: bool | None) -> "Lead":
@@ -33,19 +35,21 @@ def importance(lead: Lead) -> tuple[bool, float, float]:
     return finding.reaches_output is False, AFTER_THE_DIT - 0.5 if rounding else lead.position, lead.position
 
 
-def merge(leads: list[Lead]) -> tuple[Finding, ...]:
+def merge(leads: list[Lead]) -> Iterator[Entry]:
     """The same cause in many rows, or in many modules, is one finding."""
-    alike: dict[tuple, list[Finding]] = defaultdict(list)
+    alike: dict[tuple, list[Lead]] = defaultdict(list)
     for lead in sorted(leads, key=lambda lead: (*importance(lead), lead.finding.confidence != "confirmed")):
-        alike[_identity(lead.finding)].append(lead.finding)
-    return tuple(
-        replace(
-            findings[0],
-            sites=tuple(dict.fromkeys(site for finding in findings for site in finding.sites or (finding.site,))),
-            downstream=sum(finding.downstream for finding in findings),
+        alike[_identity(lead.finding)].append(lead)
+    for same in alike.values():
+        finding = replace(
+            same[0].finding,
+            sites=tuple(dict.fromkeys(site for lead in same for site in lead.finding.all_sites)),
+            downstream=sum(lead.finding.downstream for lead in same),
         )
-        for findings in alike.values()
-    )
+        # A waiver lifts only unequal tensors, so a finding that is also a fault of rows stays with that fault.
+        first, *others = [lead.stated for lead in same if lead.stated] or [cause_of_tensors(finding)]
+        yield replace(first, rule=finding.cause, finding=finding)
+        yield from (replace(entry, finding=None) for entry in others)
 
 
 def _identity(finding: Finding) -> tuple:
@@ -59,4 +63,4 @@ def _identity(finding: Finding) -> tuple:
     if finding.cause in ("kernel", "unknown", "compute-dtype"):
         # The same module in every block is one finding, and a recorded setting is not merged into a guess.
         return finding.cause, finding.may_be_rounding, in_any_block(finding.site)
-    return finding.cause, finding.fix.partition(".")[0] if finding.cause == "weight-cast" else ""
+    return finding.cause, finding.kind

@@ -1,54 +1,22 @@
-"""What each side ran, and where in its code a finding lies."""
+"""Where in each side's code a finding lies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime, timezone
-from pathlib import PurePath
 
-from paritycheck.dump.schema import RECIPE_FILE
 from paritycheck.dump.sites import is_input, is_step, parent_of, without_item
 from paritycheck.measure.case import Case
 from paritycheck.pairing.sites.groups import Group
-from paritycheck.pairing.stage import Pairing
-from paritycheck.private import ARGUMENTS, shell_line
-from paritycheck.result import Finding, Origin, Place, Result
+from paritycheck.result import Finding, Place
+from paritycheck.result.entry import Entry
 
 
-def origins(pairing: Pairing) -> tuple[Origin, ...]:
-    found = []
-    for side, events in zip(pairing.sides, pairing.events, strict=True):
-        if calls := [event for event in events if event.record.kind == "call"]:
-            call = next((call for call in calls if call.record.grad), calls[0])
-            dump = next(sides.dump for sides in pairing.split if call.folder in sides.dump.folders)
-            recipe = dump.path / RECIPE_FILE
-            started = min(event.folder.process.started for event in calls)
-            origin = Origin(
-                side=side,
-                command=f"the recipe {recipe}"
-                if recipe.is_file()
-                else _program(dump.command or [], call.folder.process.command),
-                model=call.layout.model.rpartition(".")[2],
-                date=datetime.fromtimestamp(started // 10**9, timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
-                libraries=call.folder.process.libraries,
-            )
-            found.append(origin)
-    return tuple(found)
-
-
-def _program(given: Sequence[str], own: Sequence[str]) -> str:
-    """The command that the user gave says more than that of a worker, unless it names only a launcher."""
-    given = given[given.index("--") + 1 :] if "--" in given else given
-    launcher, worker = ([PurePath(word).name for word in words if word != ARGUMENTS] for words in (given, own))
-    if len(launcher) > 1:
-        return shell_line(launcher)
-    return shell_line(worker) + (f" under {shell_line(launcher)}" if launcher and launcher != worker[:1] else "")
-
-
-def locate(result: Result, case: Case) -> Result:
-    """Give each finding its places in the code of both sides."""
-    return replace(
-        result, findings=tuple(replace(found, places=tuple(_places(case, found))) for found in result.findings)
-    )
+def locate(case: Case, entry: Entry) -> Entry:
+    """Give a finding its places in the code of both sides, and in a built-in run the recipe's keys for its fix."""
+    if (finding := entry.finding) is None:
+        return entry
+    flags = " ".join(f"--set {key}={value}" for key, value in finding.settings.items())
+    fix = f"{finding.fix} For this recipe, give {flags}." if flags and case.is_recipe else finding.fix
+    return replace(entry, finding=replace(finding, fix=fix, places=tuple(_places(case, finding))))
 
 
 def _places(case: Case, finding: Finding) -> Iterator[Place]:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from paritycheck.explain.causes import explain
-from paritycheck.explain.leads import AFTER_THE_DIT, BEFORE_THE_DIT, Lead
-from paritycheck.measure.case import Case, compute_dtype
+from paritycheck.explain.leads import Lead
+from paritycheck.measure.case import Case
+from paritycheck.measure.dtypes import compute_dtype
 from paritycheck.measure.modules.roots import find_roots, is_affected, output_differs, spreads, unequal_inputs
 from paritycheck.measure.modules.symptoms import (
     LoneInputs,
@@ -22,6 +23,7 @@ from paritycheck.measure.modules.symptoms import (
 )
 from paritycheck.measure.modules.views import View
 from paritycheck.pairing.sites.assembly import Assembled
+from paritycheck.result.entry import AFTER_THE_DIT, BEFORE_THE_DIT
 
 # On equal inputs and weights, these say how a module differs, and not whether that is more than rounding.
 _OF_ARITHMETIC = ("kernel", "batch-shape", "compute-dtype", "unknown")
@@ -76,7 +78,7 @@ def _inputs(case: Case, view: View, unequal: list[int], reaches: bool, other_dty
 
 def _disagreeing_ranks(case: Case, view: View, explained: Collection[str]) -> Iterator[RanksDisagree]:
     """The first such site on each side, unless a weight or a setting before it accounts for it."""
-    for side, row in zip(case.sides, (view.pair.left, view.pair.right), strict=True):
+    for side, row in zip(case.sides, view.pair, strict=True):
         sites = row.event.disagreeing if isinstance(row.event, Assembled) else ()
         index = next((index for index, site in enumerate(view.plan.sites) if site in sites), None)
         if index is not None and all((view.units[path].entered or 0) > view.position(index) for path in explained):

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from paritycheck.dump.sites import GUIDED, MEAN, NEXT, SAMPLE, SIGMAS, STD
 from paritycheck.explain.causes import explain
-from paritycheck.explain.leads import AFTER_THE_DIT, MAX_EXAMINED, Lead
+from paritycheck.explain.leads import MAX_EXAMINED, Lead
 from paritycheck.measure.case import Case
 from paritycheck.measure.modules.symptoms import (
     UnequalStep,
 )
 from paritycheck.pairing.steps import StepPair
+from paritycheck.result.entry import AFTER_THE_DIT
 from paritycheck.run.rows import DumpRow
 
 

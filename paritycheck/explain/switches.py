@@ -1,7 +1,7 @@
 """An engine's settings and known arithmetic, where they bear on a finding's fix."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from paritycheck.dump.engines import VLLM_OMNI, engine_of
@@ -10,29 +10,9 @@ from paritycheck.measure.case import Case
 from paritycheck.measure.modules.symptoms import Symptom, UnequalInput, UnequalRoot
 from paritycheck.pairing.sites.implementations import family_between
 from paritycheck.result import Finding
+from paritycheck.rules.forward.caches import Switch, caches_on
 
 _ACCUMULATES = "vLLM-Omni adds the adapter's product to the layer's output before it rounds it, and PEFT after."
-
-
-@dataclass(frozen=True)
-class Switch:
-    fix: str
-    # The recipe keys that throw it.
-    settings: dict[str, str] = field(default_factory=dict)
-
-
-def caches_on(layout: Layout) -> list[Switch]:
-    flags, found = layout.flags, []
-    if flags.get("cache_dit"):
-        fix = "Turn cache-dit off in sglang: enable_cache_dit=False in the request, or SGLANG_CACHE_DIT_ENABLED=0."
-        found.append(Switch(fix, {"rollout.args.enable_cache_dit": "false"}))
-    if flags.get("teacache"):
-        fix = "Turn TeaCache off in sglang: enable_teacache=False in the request."
-        found.append(Switch(fix, {"rollout.args.enable_teacache": "false"}))
-    if (backend := flags.get("cache_backend", "none")) != "none":
-        fix = f'Turn {backend} off in vLLM-Omni: cache_backend="none".'
-        found.append(Switch(fix, {"engine.args.cache_backend": "none"}))
-    return found
 
 
 def name_switches(case: Case, symptom: Symptom, finding: Finding) -> Finding:

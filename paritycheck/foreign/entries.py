@@ -37,5 +37,6 @@ class Source:
     # The entries are in execution order.
     ordered: bool = False
     # Loading adds to these.
-    failures: list[str] = field(default_factory=list)
+    # Each is a tensor's name, and how its ranks disagree.
+    failures: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

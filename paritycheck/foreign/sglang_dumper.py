@@ -77,17 +77,19 @@ def list_dumper_tensors(source: Source, by_rank: bool, progress: Progress) -> No
             site = f"{file.site}{'.' if leaf else ''}{leaf}{rank}"
             groups.setdefault((site, file.step, repeats[key] - 1), []).append(_Member(file, leaf, content.meta))
     for (site, step, repeat), members in groups.items():
-        load = partial(_assemble, source, read, f"{site} at step {step}", members)
+        load = partial(_assemble, source, read, site, step, members)
         source.entries.append(Entry(site, members[0].file.path, load=load, step=step, repeat=repeat))
     source.ordered = True
 
 
-def _assemble(source: Source, read: Callable[[str], PtFile], what: str, members: Sequence[_Member]) -> np.ndarray:
+def _assemble(
+    source: Source, read: Callable[[str], PtFile], site: str, step: int, members: Sequence[_Member]
+) -> np.ndarray:
     shards = [
         Shard(member.file.rank, read(member.file.path).tensors[member.leaf], member.meta, member.file.recompute)
         for member in members
     ]
-    whole = unshard(shards, f"{source.path}: {what}")
-    source.failures += whole.failures
+    whole = unshard(shards, f"{source.path}: {site} at step {step}")
+    source.failures += [(site, failure) for failure in whole.failures]
     source.notes += whole.notes
     return whole.values

@@ -1,22 +1,29 @@
-"""What every cause may consult, and the phrases that they share."""
+"""What every rule may consult, and the phrases that they share."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from paritycheck.dump.reader import Dump, Stored
 from paritycheck.dump.schema import RECIPE_FILE
-from paritycheck.measure.judgement import Judgement
-from paritycheck.measure.log_probs import derived, observed
-from paritycheck.numerics.casts import relative_distance
+from paritycheck.dump.sites import is_output
+from paritycheck.measure.judgement import Judgement, judge
+from paritycheck.measure.log_probs import derived_scores, summary
+from paritycheck.measure.loss.training import Training, follow
 from paritycheck.numerics.distances import measure
-from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, short, widen
+from paritycheck.numerics.dtypes import cast, is_float, same_bits, short, widen
+from paritycheck.pairing.sites.groups import Group, match_sites
+from paritycheck.pairing.stage import pair_rows
 from paritycheck.private import shell_line
+from paritycheck.progress import Progress
+from paritycheck.result import Finding
+from paritycheck.result.entry import Entry, fault
 from paritycheck.result.log_probs import LogProb
+from paritycheck.run.dispositions import Disposition
 from paritycheck.run.rows import DumpRow
+from paritycheck.run.run import Run
 
 _ULP_BINS = ("by 1", "by 2", "by up to 4", "by up to 16", "by up to 256", "by more than 256")
 
@@ -29,11 +36,33 @@ class Case:
     capture: str
     judgement: Judgement
     log_prob: LogProb | None
+    training: Training
+    clip_range: float
 
     @property
     def is_training(self) -> bool:
         """The left is a trainer, which a recipe's settings can change."""
         return self.sides[0] == "train"
+
+    @property
+    def run(self) -> Run:
+        return self.judgement.matching.pairing.run
+
+    @cached_property
+    def other_outputs(self) -> list[Group]:
+        """The groups of pairs whose outputs differ."""
+        return [group for group in self.judgement.matching.groups if _output_unequal(group)]
+
+    @property
+    def have_parted(self) -> bool:
+        """Once two runs' samplers have parted ways they never meet again, so their later latents are a symptom."""
+        differ = self.other_outputs or any(step.unequal for step in self.judgement.step_pairs)
+        return not self.is_training and bool(differ)
+
+    def row_fault(self, disposition: Disposition, finding: Finding, position: float, side: str | None = None) -> Entry:
+        """For rows or steps that the ledger counts under a fault."""
+        entry = fault(finding, self.judgement.ledger.reason(disposition, side), "rows")
+        return replace(entry, position=position)
 
     @property
     def who(self) -> tuple[str, str]:
@@ -43,7 +72,7 @@ class Case:
     @cached_property
     def is_recipe(self) -> bool:
         """It is a built-in run, whose user changes keys and no code."""
-        return any((sides.dump.path / RECIPE_FILE).is_file() for sides in self.judgement.matching.pairing.split)
+        return any((sides.dump.path / RECIPE_FILE).is_file() for sides in self.run.split)
 
     def settings(self, changes: dict[str, str]) -> dict[str, str]:
         return changes if self.is_training else {}
@@ -66,14 +95,16 @@ class Case:
         return {item: row for row in self.rows[1] for item in row.input_digests().items()}
 
 
-def gather(judgement: Judgement, clip_range: float) -> Case:
-    pairing = judgement.matching.pairing
-    log_prob = observed(judgement.step_pairs, {gap.pair for gap in judgement.unexplained}, clip_range)
-    if log_prob is None and pairing.training:
-        log_prob = derived(judgement.matching.pairs, pairing.partners.branches, pairing.steps[1], clip_range)
-    return Case(
-        pairing.sides, pairing.rows, _capture_command([sides.dump for sides in pairing.split]), judgement, log_prob
-    )
+def measure_run(run: Run, clip_range: float, progress: Progress) -> Case:
+    pairing = pair_rows(run, progress)
+    judgement = judge(match_sites(pairing, progress), progress)
+    log_prob = summary(judgement.scores, clip_range, derived=False)
+    if log_prob is None and pairing.training and pairing.steps[1]:
+        with np.errstate(all="ignore"):
+            scores = list(derived_scores(judgement.matching.pairs, pairing.partners.branches, pairing.steps[1]))
+        log_prob = summary(scores, clip_range, derived=True)
+    capture = _capture_command(run.dumps)
+    return Case(pairing.sides, pairing.rows, capture, judgement, log_prob, follow(judgement, clip_range), clip_range)
 
 
 def _capture_command(dumps: Sequence[Dump]) -> str:
@@ -92,21 +123,10 @@ def load_both(tensors: tuple[Stored, Stored]) -> tuple[np.ndarray, np.ndarray] |
     return None if left is None or right is None else (left, right)
 
 
-def compute_dtype(row: DumpRow) -> str | None:
-    """The dtype of the call's matrix products: that of autocast, or else of most weights."""
-    return row.record.autocast or weight_dtype(row)
-
-
 def autocast_fix(case: Case, right: DumpRow) -> str:
     dtype = right.record.autocast
     how = f"under torch.autocast with dtype=torch.{dtype}" if dtype else "with autocast off"
     return f"Run the {case.who[0]}'s DiT {how}, as the {case.who[1]} does."
-
-
-def weight_dtype(row: DumpRow) -> str | None:
-    weights = row.event.folder.weights(row.record.weights)
-    dtypes = Counter(w.dtype for w in weights if w.name == "weight" and len(w.shape) > 1 and is_float(w.dtype))
-    return dtypes.most_common(1)[0][0] if dtypes else None
 
 
 def size_of(left: np.ndarray, right: np.ndarray) -> tuple[str, ...]:
@@ -118,17 +138,6 @@ def size_of(left: np.ndarray, right: np.ndarray) -> tuple[str, ...]:
     return (size + f" In steps of the last bit (ULPs): {', '.join(bins)}." * bool(bins),)
 
 
-def rounding_level(*dtypes: str | None) -> float:
-    """The largest relative distance that another order of operations explains. Long fp32 sums drift further."""
-    floats = [dtype for dtype in dtypes if dtype and is_float(dtype)]
-    return max(2e-5, *(2 * epsilon(dtype) for dtype in floats)) if floats else 0.0
-
-
-def within_rounding(left: np.ndarray, right: np.ndarray, *dtypes: str | None) -> bool:
-    level = rounding_level(left.dtype.name, right.dtype.name, *dtypes)
-    return left.shape == right.shape and relative_distance(left, right) <= level
-
-
 def held_in_half(values: np.ndarray) -> str | None:
     """The half-precision dtype that a wider tensor has evidently passed through."""
     if not is_float(values.dtype.name) or values.dtype.itemsize <= 2 or len(np.unique(values.reshape(-1)[:256])) < 8:
@@ -136,3 +145,7 @@ def held_in_half(values: np.ndarray) -> str | None:
     return next(
         (d for d in ("bfloat16", "float16") if same_bits(cast(cast(values, d), values.dtype.name), values)), None
     )
+
+
+def _output_unequal(group: Group) -> bool:
+    return any(is_output(group.plan.sites[index]) for index in np.flatnonzero(group.plan.at_boundary & ~group.equal))

@@ -1,4 +1,4 @@
-"""Put all that was found into the result tree."""
+"""The counts and figures that a result reports."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,49 +7,42 @@ from functools import partial
 import numpy as np
 
 from paritycheck.dump.sites import LATENT, TIMESTEP, is_input
-from paritycheck.explain.places import origins
 from paritycheck.measure.case import Case
+from paritycheck.measure.endings import where_it_stopped
 from paritycheck.measure.judgement import Judgement
+from paritycheck.measure.origins import origins
 from paritycheck.measure.tally import totals
 from paritycheck.numerics.distances import heat_map
 from paritycheck.pairing.sites.groups import Group
 from paritycheck.pairing.steps import StepPair
-from paritycheck.result import EntryDtype, Finding, HeatMap, Result, Rows, Site
-from paritycheck.rules.coverage.notes import capture_notes, judging_notes
-from paritycheck.rules.loss.one_trajectory import warnings, where_it_stopped
+from paritycheck.result import EntryDtype, Facts, HeatMap, Rows, Site
 from paritycheck.run.dispositions import Disposition
 
 
-def summarise(case: Case, findings: tuple[Finding, ...]) -> Result:
+def facts_of(case: Case) -> Facts:
     judgement = case.judgement
-    matching, sites, ledger = judgement.matching, judgement.sites, judgement.ledger
+    matching, sites = judgement.matching, judgement.sites
     pairing = matching.pairing
-    dumps = [sides.dump for sides in pairing.split]
-    result = Result(
+    facts = Facts(
         sides=pairing.sides,
-        paths=tuple(str(dump.path) for dump in dumps),
+        paths=tuple(str(dump.path) for dump in pairing.run.dumps),
         origins=origins(pairing),
         rows=_rows(judgement),
-        ledger=ledger.entries,
-        failures=ledger.reasons("fault"),
-        doubts=ledger.reasons("doubt"),
-        findings=findings,
-        stopped=where_it_stopped(case),
-        notes=capture_notes(dumps, pairing.split),
+        loss=case.training.figures,
+        ledger=judgement.ledger.entries,
+        stopped=where_it_stopped(pairing),
     )
     if not matching.groups:
-        return result
+        return facts
     return replace(
-        result,
+        facts,
         tensors=totals(sites),
-        first_divergence=_first_divergence(sites, pairing.training) or next((found.site for found in findings), None),
+        first_divergence=_first_divergence(sites, pairing.training),
         entry_dtypes=_entry_dtypes(matching.groups),
         sites=sites,
         log_prob=case.log_prob,
         heat_map=_heat_map(sites, matching.groups, judgement.step_pairs),
         coverage=judgement.coverage,
-        warnings=warnings(case),
-        notes=(*result.notes, *judging_notes(pairing.sides, matching.groups, pairing.steps[1])),
     )
 
 

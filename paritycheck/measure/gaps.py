@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, SAMPLE, STD
+from paritycheck.dump.sites import DRAWN, GUIDED, MEAN, NEXT
+from paritycheck.measure.limits import unit_of
+from paritycheck.measure.transitions import Transition, rms
 from paritycheck.numerics.casts import least_squares
-from paritycheck.numerics.dtypes import cast, epsilon, widen
-from paritycheck.numerics.sde import Density, densities
-from paritycheck.pairing.samples import Step
-from paritycheck.pairing.steps import StepPair, used_sigmas, values_of
+from paritycheck.numerics.dtypes import epsilon
+from paritycheck.numerics.sde import Density
+from paritycheck.pairing.steps import StepPair
 
 # A log-prob is a few fp32 terms, each about as large as it is or as 1.
-_ARITHMETIC = 32 * epsilon("float32")
+_ARITHMETIC = 2 * unit_of("float32")
 # Where the formula is unknown, a gap is allowed this many standard deviations of what the known differences make.
 _DEVIATIONS = 10
 
@@ -29,48 +30,23 @@ class Unexplained:
     size: int = 0
 
 
-def wide(step: Step, site: str) -> np.ndarray | None:
-    values = values_of(step, site)
-    return None if values is None else widen(values)
-
-
-def log_prob_of(step: Step) -> float | None:
-    values = wide(step, LOG_PROB)
-    return float(values.mean()) if values is not None and values.size else None
-
-
-def stored_next(step: Step) -> np.ndarray | None:
-    """The next latent as a sampler went on from it."""
-    values = values_of(step, NEXT)
-    return None if values is None else widen(cast(values, step.rounded_to) if step.rounded_to else values)
-
-
-def densities_of(*steps: Step) -> list[Density]:
-    """Trainers return the std with or without sqrt(-dt)."""
-    stds = [float(std[0]) for step in steps if (std := wide(step, STD)) is not None and std.size == 1]
-    sigmas = next((sigmas for step in steps if (sigmas := used_sigmas(step)) is not None), None)
-    return densities(
-        [*stds, *(() if sigmas is None else (std * np.sqrt(float(sigmas[0] - sigmas[1])) for std in stds))]
-    )
-
-
 @np.errstate(all="ignore")
-def unexplained_gap(pair: StepPair) -> Unexplained | None:
-    new, old = log_prob_of(pair.left), log_prob_of(pair.right)
+def unexplained_gap(pair: StepPair, left: Transition, right: Transition) -> Unexplained | None:
+    new, old = left.log_prob, right.log_prob
     # Another latent, schedule or mean is a finding of its own, and any gap follows from it.
     follows = pair.unequal and (GUIDED not in pair.unequal or not set(pair.unequal) <= {GUIDED, MEAN})
     if new is None or old is None or follows or not pair.certain:
         return None
     if not (math.isfinite(new) and math.isfinite(old)):
-        inputs = (wide(step, site) for step in (pair.left, pair.right) for site in (SAMPLE, GUIDED))
+        inputs = left.latent, left.guided, right.latent, right.guided
         inherited = any(values is not None and not np.isfinite(values).all() for values in inputs)
         unused = not (pair.left.event.record.grad or math.isfinite(new) or math.isfinite(old))
         return None if inherited or unused else Unexplained(pair, new, old)
     allowed = _ARITHMETIC * max(1.0, abs(new), abs(old))
     if abs(new - old) <= allowed:
         return None
-    if (latents := _latents(pair)) is not None:
-        return _beyond(pair, latents, new, old, allowed)
+    if (latents := _latents(left, right)) is not None:
+        return _beyond(pair, latents, [*right.densities, *left.densities], new, old, allowed)
     # The budget kept no values. Equal digests still show that there is nothing to explain a large gap.
     scored, drawn = pair.left.site(NEXT), pair.right.site(DRAWN) or pair.right.site(NEXT)
     same = scored is not None and drawn is not None and scored.digest == drawn.digest and not pair.unequal
@@ -89,15 +65,12 @@ class _Latents:
     fitted: bool
 
 
-def _latents(pair: StepPair) -> _Latents | None:
-    left, right = pair.left, pair.right
-    drawn = wide(right, NEXT if right.site(DRAWN) is None else DRAWN)
-    scored = stored_next(right) if left.site(NEXT) is None else wide(left, NEXT)
-    sample, guided, our_guided = wide(right, SAMPLE), wide(right, GUIDED), wide(left, GUIDED)
+def _latents(left: Transition, right: Transition) -> _Latents | None:
+    drawn, scored = right.drawn, right.stored if left.step.site(NEXT) is None else left.following
+    sample, guided, our_guided, ours, theirs = right.latent, right.guided, left.guided, left.mean, right.mean
     if drawn is None or scored is None or sample is None or guided is None or our_guided is None:
         return None
-    ours, theirs = wide(left, MEAN), wide(right, MEAN)
-    if len({one.size for one in (drawn, scored, sample, guided, our_guided, ours, theirs) if one is not None}) > 1:
+    if left.size != right.size:
         return None
     if ours is not None and theirs is not None:
         return _Latents(scored, ours, drawn, theirs, fitted=False)
@@ -115,18 +88,16 @@ def _latents(pair: StepPair) -> _Latents | None:
     return _Latents(scored, theirs + change, drawn, theirs, fitted)
 
 
-def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
-
-
-def _beyond(pair: StepPair, latents: _Latents, new: float, old: float, allowed: float) -> Unexplained | None:
-    size, noise = latents.drawn.size, _rms(latents.drawn - latents.theirs)
+def _beyond(
+    pair: StepPair, latents: _Latents, candidates: list[Density], new: float, old: float, allowed: float
+) -> Unexplained | None:
+    size, noise = latents.drawn.size, rms(latents.drawn - latents.theirs)
     if not noise > 0:
         # A step without noise has no density, and each side makes up a log-prob for it.
         return Unexplained(pair, new, old) if pair.left.event.record.grad else None
-    density = None if latents.fitted else _formula(pair, latents, new, old)
+    density = None if latents.fitted else _formula(candidates, latents, new, old)
     # An engine scores the noise that it drew, and a trainer what is left of it after a sum and a difference in fp32.
-    cancellation = epsilon("float32") * _rms(latents.drawn)
+    cancellation = epsilon("float32") * rms(latents.drawn)
     if density is not None:
         weight = density.weight * (size if density.summed else 1)
         expected = old + density(latents.scored, latents.ours) - density(latents.drawn, latents.theirs)
@@ -134,16 +105,15 @@ def _beyond(pair: StepPair, latents: _Latents, new: float, old: float, allowed: 
     else:
         weight = max(0.5 / noise**2, 1.0) * (size if abs(old) > size / 8 else 1)
         expected = old
-        error = cancellation + _rms((latents.scored - latents.ours) - (latents.drawn - latents.theirs))
+        error = cancellation + rms((latents.scored - latents.ours) - (latents.drawn - latents.theirs))
     allowed += weight * error * (2 * _DEVIATIONS * noise / math.sqrt(size) + 4 * error)
     if abs(new - expected) <= allowed + _ARITHMETIC * abs(expected):
         return None
     return Unexplained(pair, new, expected, density.std if density else None, size)
 
 
-def _formula(pair: StepPair, latents: _Latents, new: float, old: float) -> Density | None:
+def _formula(candidates: list[Density], latents: _Latents, new: float, old: float) -> Density | None:
     """The density that gives the rollout's log-prob, or else the trainer's."""
-    candidates = densities_of(pair.right, pair.left)
     for value, latent, mean in ((old, latents.drawn, latents.theirs), (new, latents.scored, latents.ours)):
         for density in candidates:
             if math.isclose(density(latent, mean), value, rel_tol=1e-4, abs_tol=1e-6):

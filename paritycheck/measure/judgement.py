@@ -8,12 +8,13 @@ from paritycheck.measure.ledger.counts import Ledger, row_entries
 from paritycheck.measure.ledger.rows import row_dispositions
 from paritycheck.measure.ledger.sites import coverage, site_entries
 from paritycheck.measure.ledger.steps import is_left_out, judge_off_policy, judge_steps, step_dispositions
+from paritycheck.measure.log_probs import Score, observed_score
 from paritycheck.measure.tally import tally_groups
+from paritycheck.measure.transitions import Transition
 from paritycheck.pairing.sites.groups import Matching
 from paritycheck.pairing.steps import StepPair, pair_steps
 from paritycheck.progress import Progress
 from paritycheck.result import Coverage, Site
-from paritycheck.rules.coverage.incomplete import gaps, other_entries
 from paritycheck.run.dispositions import Disposition
 from paritycheck.run.rows import DumpRow
 
@@ -24,6 +25,7 @@ class Judgement:
     rows: dict[DumpRow, Disposition]
     step_pairs: list[StepPair]
     unexplained: list[Unexplained]
+    scores: list[Score]
     sites: tuple[Site, ...]
     coverage: Coverage
     ledger: Ledger
@@ -37,8 +39,7 @@ class Judgement:
 
 def judge(matching: Matching, progress: Progress) -> Judgement:
     pairing = matching.pairing
-    lacking = gaps(pairing)
-    rows = row_dispositions(matching, incomplete=bool(lacking))
+    rows = row_dispositions(matching)
     tally = tally_groups(matching.groups, progress)
     step_pairs: list[StepPair] = []
     left_out: list[StepPair] = []
@@ -47,13 +48,16 @@ def judge(matching: Matching, progress: Progress) -> Judgement:
     judge_steps(step_pairs, tally)
     late = pair_steps(*pairing.steps, pairing.partners.off_policy) if pairing.partners.off_policy else []
     late = judge_off_policy([pair for pair in late if not is_left_out(pair, pairing)], tally)
-    unexplained = [gap for pair in step_pairs if (gap := unexplained_gap(pair))]
+    unexplained: list[Unexplained] = []
+    scores: list[Score] = []
+    for pair in step_pairs:
+        both = Transition(pair.left), Transition(pair.right)
+        unexplained += filter(None, [gap := unexplained_gap(pair, *both)])
+        scores += filter(None, [observed_score(pair, *both, faulty=gap is not None)])
     sites, covered = tally.sites(), coverage(matching, step_pairs)
     steps = step_dispositions(matching, [*step_pairs, *late], left_out, unexplained)
     entries = (
-        *lacking,
-        *other_entries(matching),
         *row_entries(pairing, chain(rows.items(), steps)),
         *site_entries(matching, [site.site for site in sites], covered),
     )
-    return Judgement(matching, rows, step_pairs, unexplained, sites, covered, Ledger(entries), late)
+    return Judgement(matching, rows, step_pairs, unexplained, scores, sites, covered, Ledger(entries), late)

@@ -2,24 +2,26 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from paritycheck.dump.sites import DRAWN, GUIDED, MEAN, NEXT, OUTPUT
-from paritycheck.measure.gaps import densities_of, log_prob_of, stored_next, wide
-from paritycheck.numerics.casts import least_squares
+from paritycheck.dump.sites import DRAWN, NEXT, OUTPUT
+from paritycheck.measure.transitions import Transition
 from paritycheck.numerics.dtypes import widen
-from paritycheck.numerics.sde import Density, mean_slope
+from paritycheck.numerics.guidance import fit
+from paritycheck.numerics.sde import mean_slope
 from paritycheck.pairing.samples import Step
 from paritycheck.pairing.steps import StepPair, steps_by_row, used_sigmas
 from paritycheck.result.log_probs import Gap, LogProb, StepGap
 from paritycheck.run.rows import DumpRow, Pair
 
 
-@dataclass
-class _Sample:
+@dataclass(frozen=True, slots=True)
+class Score:
+    """One sample's log-prob gap."""
+
     step: int
     gap: float
     output_mean: float | None = None
@@ -31,39 +33,18 @@ class _Sample:
     formula: float | None = None
 
 
-@dataclass(frozen=True)
-class _Transition:
-    """The rollout's step, in fp64."""
-
-    log_prob: float
-    guided: np.ndarray
-    mean: np.ndarray
-    stored: np.ndarray
-    drawn: np.ndarray
-    std: float
-    density: Density
-
-
-def observed(step_pairs: Sequence[StepPair], faulty: Collection[StepPair], clip_range: float) -> LogProb | None:
-    samples = []
-    with np.errstate(all="ignore"):
-        for pair in step_pairs:
-            new, old = log_prob_of(pair.left), log_prob_of(pair.right)
-            # A step without noise has no log-prob on either side.
-            if new is None or old is None or not (math.isfinite(new) or math.isfinite(old)):
-                continue
-            engine = _transition(pair.right)
-            guided, mean, scored = (wide(pair.left, site) for site in (GUIDED, MEAN, NEXT))
-            if engine is None or guided is None or mean is None or not guided.size == mean.size == engine.mean.size:
-                rounded = _only_rounded(pair) and pair not in faulty
-                samples.append(_Sample(pair.step, new - old, latent=new - old if rounded else None))
-            else:
-                scored = scored if scored is not None and scored.size == mean.size else engine.stored
-                samples.append(_sample(pair.step, engine, guided, mean, scored, new))
-                # Another next latent is a finding, and no rounding.
-                if NEXT in pair.unequal:
-                    samples[-1].latent = None
-        return _summary(samples, clip_range, derived=False)
+@np.errstate(all="ignore")
+def observed_score(pair: StepPair, ours: Transition, engine: Transition, faulty: bool) -> Score | None:
+    new, old = ours.log_prob, engine.log_prob
+    # A step without noise has no log-prob on either side.
+    if new is None or old is None or not (math.isfinite(new) or math.isfinite(old)):
+        return None
+    scored = engine.stored if ours.following is None else ours.following
+    score = _score(pair.step, engine, ours.guided, ours.mean, scored, new) if ours.size == engine.size else None
+    if score is None:
+        return Score(pair.step, new - old, latent=new - old if _only_rounded(pair) and not faulty else None)
+    # Another next latent is a finding, and no rounding.
+    return replace(score, latent=None) if NEXT in pair.unequal else score
 
 
 def _only_rounded(pair: StepPair) -> bool:
@@ -72,17 +53,10 @@ def _only_rounded(pair: StepPair) -> bool:
     return NEXT in pair.compared and not pair.unequal and bool(scored and drawn and scored.digest != drawn.digest)
 
 
-def derived(
-    pairs: Sequence[Pair], branches: dict[DumpRow, list[DumpRow]], steps: Sequence[Step], clip_range: float
-) -> LogProb | None:
-    """The gap that a trainer with the engine's own formulas would see, given the trainer's DiT outputs."""
-    if not steps:
-        return None
-    with np.errstate(all="ignore"):
-        return _summary(list(_derive(pairs, branches, steps)), clip_range, derived=True)
-
-
-def _derive(pairs: Sequence[Pair], branches: dict[DumpRow, list[DumpRow]], steps: Sequence[Step]) -> Iterator[_Sample]:
+def derived_scores(
+    pairs: Sequence[Pair], branches: dict[DumpRow, list[DumpRow]], steps: Sequence[Step]
+) -> Iterator[Score]:
+    """Those that a trainer with the engine's own formulas would have, given the trainer's DiT outputs."""
     by_row = steps_by_row(steps)
     pair_of: dict[DumpRow, Pair] = {}
     for pair in pairs:
@@ -91,71 +65,69 @@ def _derive(pairs: Sequence[Pair], branches: dict[DumpRow, list[DumpRow]], steps
     pair_of |= {pair.recorded[1]: pair for pair in pairs}
     for rows in {id(branches[pair.recorded[1]]): branches[pair.recorded[1]] for pair in pairs}.values():
         step = next((step for row in rows for step in by_row.get(row, ())), None)
-        if step is None or not all(row in pair_of for row in rows) or (engine := _transition(step)) is None:
-            continue
-        theirs = _outputs([pair_of[row].right for row in rows], engine.guided.size)
-        ours = _outputs([pair_of[row].left for row in rows], engine.guided.size)
-        if ours is None or theirs is None or (sigmas := used_sigmas(step)) is None:
-            continue
-        sigma, following = widen(sigmas)
-        slope = mean_slope(step.event.layout.arguments.get("sde_type"), sigma, following, engine.std)
-        # Only the change is carried through the formulas, so equal outputs give exactly the engine's mean.
-        change = (ours - theirs) @ least_squares(theirs, engine.guided)
-        mean = engine.mean + slope * change
-        new = engine.density(engine.stored, mean)
-        yield _sample(pair_of[rows[0]].step, engine, engine.guided + change, mean, engine.stored, new)
+        if step is not None and all(row in pair_of for row in rows):
+            yield from filter(None, [_derived(Transition(step), [pair_of[row] for row in rows])])
 
 
-def _outputs(rows: Sequence[DumpRow], size: int) -> np.ndarray | None:
-    outputs = [row.values(OUTPUT) for row in rows]
-    columns = [widen(output).reshape(-1) for output in outputs if output is not None and output.size == size]
-    return np.stack(columns, axis=1) if len(columns) == len(rows) else None
-
-
-def _transition(step: Step) -> _Transition | None:
-    log_prob, candidates = log_prob_of(step), densities_of(step)
-    if log_prob is None or not candidates or (stored := stored_next(step)) is None:
+def _derived(engine: Transition, pairs: Sequence[Pair]) -> Score | None:
+    density, guided, stored, sigmas = engine.density, engine.guided, engine.stored, used_sigmas(engine.step)
+    if density is None or guided is None or stored is None or sigmas is None or engine.mean is None:
         return None
-    guided, mean, drawn = (wide(step, site) for site in (GUIDED, MEAN, NEXT if step.site(DRAWN) is None else DRAWN))
-    if guided is None or mean is None or drawn is None or not guided.size == mean.size == stored.size == drawn.size:
+    ours, theirs = (
+        [found for p in pairs if (found := engine.read(p[side].site(OUTPUT))) is not None] for side in (0, 1)
+    )
+    if not len(ours) == len(theirs) == len(pairs):
         return None
-    # Take the convention that gives the recorded log-prob: with or without sqrt(-dt), and the Gaussian's constants.
-    density = min(candidates, key=lambda density: np.nan_to_num(abs(density(drawn, mean) - log_prob), nan=np.inf))
-    return _Transition(log_prob, guided, mean, stored, drawn, density.std, density)
+    sigma, following = widen(sigmas)
+    slope = mean_slope(engine.step.event.layout.arguments.get("sde_type"), sigma, following, density.std)
+    # Only the change is carried through the formulas, so equal outputs give exactly the engine's mean.
+    change = fit(guided, theirs).weights @ (np.stack(ours) - np.stack(theirs))
+    mean = engine.mean + slope * change
+    return _score(pairs[0].step, engine, guided + change, mean, stored, density(stored, mean))
 
 
-def _sample(
-    step: int, engine: _Transition, guided: np.ndarray, mean: np.ndarray, scored: np.ndarray, new: float
-) -> _Sample:
+def _score(
+    step: int,
+    engine: Transition,
+    guided: np.ndarray | None,
+    mean: np.ndarray | None,
+    scored: np.ndarray | None,
+    new: float,
+) -> Score | None:
+    """The gap, split by where it comes from. None where a tensor that this takes is missing."""
+    if guided is None or mean is None or scored is None or engine.density is None or engine.guided is None:
+        return None
+    assert engine.mean is not None and engine.drawn is not None and engine.log_prob is not None
     at_scored = engine.density(scored, engine.mean)
     model = engine.density(scored, mean) - at_scored
     latent = at_scored - engine.density(engine.drawn, engine.mean)
     error = np.abs(guided - engine.guided)
     gap = new - engine.log_prob
-    return _Sample(
+    return Score(
         step,
         gap,
         output_mean=float(error.mean()),
         output_max=float(error.max()),
         output_scale=float(np.abs(engine.guided).max()),
-        mean_over_std=float(np.sqrt(np.mean(np.square(mean - engine.mean))) / engine.std),
+        mean_over_std=float(np.sqrt(np.mean(np.square(mean - engine.mean))) / engine.density.std),
         model=model,
         latent=latent,
         formula=gap - model - latent,
     )
 
 
-def _summary(samples: list[_Sample], clip_range: float, derived: bool) -> LogProb | None:
+@np.errstate(all="ignore")
+def summary(samples: list[Score], clip_range: float, derived: bool) -> LogProb | None:
     if not samples:
         return None
-    by_step: dict[int, list[_Sample]] = defaultdict(list)
+    by_step: dict[int, list[Score]] = defaultdict(list)
     for sample in samples:
         by_step[sample.step].append(sample)
     steps = tuple(StepGap(step=step, **asdict(_gap(own, clip_range))) for step, own in sorted(by_step.items()))
     return LogProb(derived=derived, clip_range=clip_range, steps=steps, **asdict(_gap(samples, clip_range)))
 
 
-def _gap(samples: list[_Sample], clip_range: float) -> Gap:
+def _gap(samples: list[Score], clip_range: float) -> Gap:
     def over(name: str, reduce: Callable[[np.ndarray], float] = np.mean) -> float | None:
         known = [value for sample in samples if (value := getattr(sample, name)) is not None]
         return float(reduce(np.abs(known))) if known else None

@@ -1,81 +1,132 @@
-"""What the rollout did with a sample, and how far rounding alone can take a trainer from it."""
+"""One sample's step on one side: its tensors, its guidance and the density that scores it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from paritycheck.dump.loss import sampled_positions
 from paritycheck.dump.reader import Stored
-from paritycheck.dump.sites import GUIDED, LOG_PROB, MEAN, NEXT, OUTPUT, SAMPLE
-from paritycheck.numerics.dtypes import cast, epsilon, is_float, widen
+from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, OUTPUT, SAMPLE, STD
+from paritycheck.numerics.dtypes import cast, widen
+from paritycheck.numerics.guidance import Fit, fit
+from paritycheck.numerics.sde import Density, densities
 from paritycheck.pairing.samples import Step
-from paritycheck.run.rows import DumpRow, Pair
-
-_ROWS_LOOKED_AT = 512
+from paritycheck.pairing.steps import used_sigmas, values_of
 
 
 def rms(values: np.ndarray) -> float:
     return math.sqrt(float(np.mean(np.square(values))))
 
 
-def roundoff(dtype: str) -> float:
-    """The largest relative error of one rounding. Steps are computed in fp32 at best."""
-    return max(epsilon(dtype), epsilon("float32")) / 2 if is_float(dtype) else 0.0
-
-
-def latent_roundoff(rows: Sequence[DumpRow]) -> float:
-    """That of the coarsest dtype which any latent has passed through, whatever dtype the DiT took it in."""
-    # The first rows hold every step of a trajectory, which a stride through the rest may not.
-    some = [*rows[:_ROWS_LOOKED_AT], *rows[:: len(rows) // _ROWS_LOOKED_AT + 1]]
-    sketches = np.stack([row.sketch for row in some])
-    halves = (dtype for dtype in ("bfloat16", "float16") if (widen(cast(sketches, dtype)) == sketches).all(1).any())
-    return roundoff(next(halves, "float32"))
-
-
-def sampled(tensor: Stored | None, size: int) -> np.ndarray | None:
-    """The elements at which a residual of this size is kept."""
-    values = None if tensor is None or math.prod(tensor.shape) != size else tensor.load()
-    return None if values is None else widen(values.reshape(-1)[sampled_positions(size)])
-
-
-def log_prob_of(step: Step) -> float | None:
-    values = sampled(step.site(LOG_PROB), 1)
-    return None if values is None else float(values[0])
-
-
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def fit(target: np.ndarray, columns: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
-    """The weights of the columns that come nearest to the target, and the share of its size that is left over."""
-    matrix = np.stack(columns, axis=1)
-    if not (np.isfinite(matrix).all() and np.isfinite(target).all() and target.any()):
-        return np.full(len(columns), np.nan), math.nan
-    weights = np.linalg.lstsq(matrix, target, rcond=None)[0]
-    return weights, rms(target - matrix @ weights) / rms(target)
+def flat(tensor: Stored | None, size: int) -> np.ndarray | None:
+    """None unless the tensor has this many elements, and the budget kept them."""
+    values = None if tensor is None or math.prod(tensor.shape) != size else tensor.load()
+    return None if values is None else values.reshape(-1)
+
+
+def sampled(tensor: Stored | None, size: int) -> np.ndarray | None:
+    """The elements at which a residual of this size is kept."""
+    values = flat(tensor, size)
+    return None if values is None else widen(values[sampled_positions(size)])
 
 
 @dataclass(frozen=True, eq=False)
 class Transition:
-    """The rollout's step for one sample, at the sampled positions."""
+    """Its tensors are flat and in fp64, and are read when first asked for. One that the dump lacks is None."""
 
     step: Step
-    shape: tuple[int, ...]
-    latent: np.ndarray
-    following: np.ndarray
-    noise: np.ndarray
-    guided: np.ndarray | None
-    # Each CFG branch's output, and its weight in the mean. Empty where the step does not take the output whole.
-    outputs: tuple[np.ndarray, ...]
-    weights: tuple[float, ...]
-    log_prob: float | None
+    # Its tensors hold only the elements at which the loss's residuals are kept.
+    is_sampled: bool = False
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return next((squeezed(found.shape) for site in (NEXT, SAMPLE, GUIDED) if (found := self.step.site(site))), ())
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def read(self, tensor: Stored | None) -> np.ndarray | None:
+        if self.is_sampled:
+            return sampled(tensor, self.size)
+        return None if (values := flat(tensor, self.size)) is None else widen(values)
+
+    @cached_property
+    def latent(self) -> np.ndarray | None:
+        return self.read(self.step.site(SAMPLE))
+
+    @cached_property
+    def guided(self) -> np.ndarray | None:
+        return self.read(self.step.site(GUIDED))
+
+    @cached_property
+    def mean(self) -> np.ndarray | None:
+        return self.read(self.step.site(MEAN))
+
+    @cached_property
+    def following(self) -> np.ndarray | None:
+        """The next latent that the step returned or was given."""
+        return self.read(self.step.site(NEXT))
+
+    @cached_property
+    def drawn(self) -> np.ndarray | None:
+        """The next latent that a sampler scored, before it rounded it."""
+        return self.following if self.step.site(DRAWN) is None else self.read(self.step.site(DRAWN))
+
+    @cached_property
+    def stored(self) -> np.ndarray | None:
+        """The next latent as a sampler went on from it."""
+        if self.following is None or self.step.rounded_to is None:
+            return self.following
+        return widen(cast(self.following, self.step.rounded_to))
+
+    @cached_property
+    def outputs(self) -> tuple[np.ndarray, ...]:
+        """Each CFG branch's output. Empty where the step does not take the output whole."""
+        found = tuple(values for row in self.step.rows if (values := self.read(row.site(OUTPUT))) is not None)
+        return found if len(found) == len(self.step.rows) else ()
+
+    @cached_property
+    def guidance(self) -> Fit | None:
+        """Each branch's weight in the mean."""
+        return None if self.mean is None or self.latent is None else fit(self.mean, self.outputs, [self.latent])
+
+    @cached_property
+    def log_prob(self) -> float | None:
+        """The mean, where the step gives one for each element."""
+        values = values_of(self.step, LOG_PROB)
+        return float(widen(values).mean()) if values is not None and values.size else None
+
+    @property
+    def sample_log_prob(self) -> float | None:
+        """Only where the step gives one for the whole sample, as the loss takes it."""
+        found = self.step.site(LOG_PROB)
+        return self.log_prob if found is not None and math.prod(found.shape) == 1 else None
+
+    @cached_property
+    def densities(self) -> list[Density]:
+        """Those that its std allows. Steps return the std with or without sqrt(-dt)."""
+        std, sigmas = values_of(self.step, STD), used_sigmas(self.step)
+        if std is None or std.size != 1:
+            return []
+        bare = float(widen(std)[0])
+        return densities([bare, *(() if sigmas is None else [bare * np.sqrt(float(sigmas[0] - sigmas[1]))])])
+
+    @cached_property
+    def density(self) -> Density | None:
+        """The convention that comes nearest to the recorded log-prob."""
+        drawn, mean, log_prob = self.drawn, self.mean, self.log_prob
+        if drawn is None or mean is None or log_prob is None:
+            return None
+        misses = np.nan_to_num([abs(density(drawn, mean) - log_prob) for density in self.densities], nan=np.inf)
+        return self.densities[int(np.argmin(misses))] if self.densities else None
 
     @property
     def is_unnormalised(self) -> bool:
@@ -84,48 +135,22 @@ class Transition:
         return settings.get("sde_type") in ("cps", "ode") or bool(settings.get("log_prob_no_const"))
 
 
-def transition(step: Step) -> Transition | None:
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """A rollout's transition, at the sampled positions, whose noise is known."""
+
+    transition: Transition
+    latent: np.ndarray
+    following: np.ndarray
+    noise: np.ndarray
+    guidance: Fit
+
+
+def draw_of(step: Step) -> Draw | None:
     """None where the step has no mean, or a budget has left its values out."""
-    if (stored := step.site(NEXT)) is None:
-        return None
-    size = math.prod(stored.shape)
-    latent, following, mean, guided = (sampled(step.site(site), size) for site in (SAMPLE, NEXT, MEAN, GUIDED))
+    own = Transition(step, is_sampled=True)
+    latent, following, mean = own.latent, own.following, own.mean
     if latent is None or following is None or mean is None or not np.isfinite([latent, following, mean]).all():
         return None
-    outputs = tuple(found for row in step.rows if (found := sampled(row.site(OUTPUT), size)) is not None)
-    outputs = outputs if len(outputs) == len(step.rows) else ()
-    weights = tuple(fit(mean, [latent, *outputs])[0][1:].tolist())
-    shape = squeezed(stored.shape)
-    return Transition(step, shape, latent, following, following - mean, guided, outputs, weights, log_prob_of(step))
-
-
-def outputs_are_equal(pair: Pair) -> bool:
-    ours, theirs = pair.left.site(OUTPUT), pair.right.site(OUTPUT)
-    return ours is not None and theirs is not None and ours.digest == theirs.digest
-
-
-def mean_error(drawn: Transition, pairs: Sequence[Pair], latent_unit: float) -> float | None:
-    """A bound on the RMS by which an honest trainer's residual differs from the noise. `pairs` has each branch's.
-
-    It may score a rounded latent, combine the branches in another dtype, and have outputs of its own.
-    """
-    error = latent_unit * max(rms(drawn.following), rms(drawn.latent))
-    unit = max(roundoff(found.dtype if (found := row.site(OUTPUT)) else "") for pair in pairs for row in pair.recorded)
-    if not drawn.outputs:
-        known = drawn.guided is not None and all(map(outputs_are_equal, pairs))
-        return error + 2 * unit * rms(drawn.guided) if known and drawn.guided is not None else None
-    change = np.zeros_like(drawn.noise)
-    for pair, output, weight in zip(pairs, drawn.outputs, drawn.weights, strict=True):
-        ours = output if outputs_are_equal(pair) else sampled(pair.left.site(OUTPUT), drawn.size)
-        if ours is None:
-            return None
-        error += abs(weight) * unit / 2 * rms(output)
-        change += weight * (ours - output)
-    error += 2 * rms(change)
-    return error if math.isfinite(error) else None
-
-
-def log_prob_error(error: float, noise: float, size: int, unnormalised: bool | None) -> float:
-    """How far a residual that is off by `error` moves a log-prob: a bias, and a scatter that averages out."""
-    of_mean_square = 2 * error**2 + 8 * error * noise / math.sqrt(size)
-    return of_mean_square if unnormalised else of_mean_square * max(1, 1 / (2 * noise**2))
+    assert own.guidance is not None
+    return Draw(own, latent, following, following - mean, own.guidance)

@@ -68,7 +68,7 @@ def align_recipe(
             dumps = engine.out, Path(capture.out)
             result = compare(recipe, dumps)
             say(f"{result.verdict}: {result.tensors.bit_exact} of {result.tensors.compared} tensors bit-exact")
-            following, made = next_recipe(recipe, result.findings, tried)
+            following, made = next_recipe(recipe, result.standing, tried)
             if result.verdict != "mismatch" or not made or len(tried) == MAX_ROUNDS:
                 return Alignment(recipe, result, dumps, tuple(changes), len(tried))
             for change in made:

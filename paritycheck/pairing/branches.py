@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
 from paritycheck.dump.reader import Event
-from paritycheck.pairing.index import Class
 from paritycheck.pairing.samples import RowsByCall
-from paritycheck.run.rows import DumpRow, Pair
+from paritycheck.run.rows import Class, DumpRow, Pair
 
 # Calls on the same latents, with the step that ended them.
 _Visit = tuple[list[Event], Event | None]
@@ -102,11 +101,10 @@ def missing_branches(
     siblings: dict[int, set[int]] = defaultdict(set)
     for row, group in branches.items():
         siblings[number[row]].update(number[other] for other in group if number[other] != number[row])
-    members_of = {id(pair.members): pair.members for pair in paired}
-    numbers = {key: {number[row] for row in members} for key, members in members_of.items()}
+    numbers = {members: {number[row] for row in members} for members in {pair.members for pair in paired}}
     runs: dict[tuple[int, bool], Counter[int]] = defaultdict(Counter)
     for pair in paired:
-        runs[pair.left.record.optimizer_steps, pair.left.record.grad].update(numbers[id(pair.members)])
+        runs[pair.left.record.optimizer_steps, pair.left.record.grad].update(numbers[pair.members])
 
     @cache
     def covers(updates: int, grad: bool, branch: int) -> bool:
@@ -115,14 +113,14 @@ def missing_branches(
         return branch in runs[updates, grad] or other[branch] > sum(other[sibling] for sibling in siblings[branch])
 
     @cache
-    def is_whole(updates: int, grad: bool, key: int) -> bool:
+    def is_whole(updates: int, grad: bool, members: Class) -> bool:
         """A row stands for any sample that has its inputs."""
-        return any(all(covers(updates, grad, number[row]) for row in branches[one]) for one in members_of[key])
+        return any(all(covers(updates, grad, number[row]) for row in branches[one]) for one in members)
 
     missing = []
     for pair in judged:
         kind = pair.left.record.optimizer_steps, pair.left.record.grad
-        if not is_whole(*kind, id(pair.members)):
+        if not is_whole(*kind, pair.members):
             absent = next(row for row in branches[pair.right] if not covers(*kind, number[row]))
             if absent.latent.digest not in contested:
                 missing.append((pair, absent))

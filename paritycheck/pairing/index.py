@@ -14,15 +14,12 @@ from paritycheck.dump.sites import is_timestep
 from paritycheck.numerics.casts import overlap, relate, relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits, widen
 from paritycheck.run.neighbours import MARGIN, Neighbours, direction_of, distances
-from paritycheck.run.rows import DumpRow, time_of
+from paritycheck.run.rows import Class, DumpRow, time_of
 
 # After one scale is fitted, a latent this close differs by rounding alone, down to bf16.
 ROUNDING = 2.0**-8
 # A search that fails has looked at the whole rollout. Once it has failed this often, the dumps are unrelated.
 MAX_FAILED_SEARCHES = 2000
-
-# Rows with identical inputs, in time order.
-Class = list[DumpRow]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +32,7 @@ class Match:
 
 class Index:
     def __init__(self, rows: Iterable[DumpRow]) -> None:
-        classes: dict[tuple, Class] = defaultdict(list)
+        classes: dict[tuple, Class] = defaultdict(Class)
         for row in sorted(rows, key=time_of):
             classes[tuple(row.input_digests().items())].append(row)
         self._by_latent: dict[int, list[Class]] = defaultdict(list)
@@ -47,7 +44,7 @@ class Index:
             self._by_latent[latent].append(members)
         self._by_inputs = dict(classes)
         self.classes = list(classes.values())
-        self._merged: dict[tuple[int, ...], Class] = {}
+        self._merged: dict[tuple[Class, ...], Class] = {}
         self._neighbours: dict[int, tuple[list[int], Neighbours]] = {}
         self._distances: dict[tuple[int, int], float] = {}
         self._failed_searches = 0
@@ -72,8 +69,8 @@ class Index:
         if len(best) == 1:
             return Match(classes[best[0]])
         # Classes that differ only in inputs which this row lacks are one class to it.
-        if (key := tuple(id(classes[i]) for i in best)) not in self._merged:
-            self._merged[key] = sorted((member for i in best for member in classes[i]), key=time_of)
+        if (key := tuple(classes[i] for i in best)) not in self._merged:
+            self._merged[key] = Class(sorted((member for members in key for member in members), key=time_of))
         return Match(self._merged[key])
 
     def same_inputs(self, row: DumpRow, other: DumpRow) -> bool:

@@ -8,7 +8,7 @@ from itertools import islice
 
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.pairing.branches import branch_groups, missing_branches
-from paritycheck.pairing.index import Class, Index, Match, latest_before
+from paritycheck.pairing.index import Index, Match, latest_before
 from paritycheck.pairing.left_out import LeftOut, cut_after
 from paritycheck.pairing.passes import other_passes
 from paritycheck.pairing.replicas import disagreeing_replicas, other_replicas
@@ -16,7 +16,7 @@ from paritycheck.pairing.samples import RowsByCall, step_indices
 from paritycheck.pairing.timeline import Timeline
 from paritycheck.progress import Progress
 from paritycheck.run.dispositions import Disposition
-from paritycheck.run.rows import DumpRow, Pair, rows_of, same_latent, time_of
+from paritycheck.run.rows import Class, DumpRow, Pair, rows_of, same_latent, time_of
 
 # Among rows with the same inputs in two runs, this many are searched for the most alike.
 _MOST_SEARCHED = 64
@@ -72,7 +72,7 @@ def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event]
     result = Partners(branches=branch_groups(rollout.events, rollout.rows_by_call))
     passes = other_passes(train.rows_by_call, sampled)
     pairs, contested = [], set()
-    outside: dict[int, Class] = {}
+    outside: dict[Class, Class] = {}
     for done, row in enumerate(train.rows, 1):
         progress("pairing", done, len(train.rows))
         if row.event in passes:
@@ -88,12 +88,12 @@ def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event]
             if reason is not Disposition.STRAY:
                 contested |= {other.latent.digest for other in match.candidates or (match.members or [])[:1]}
             continue
-        if id(match.members) not in outside:
+        if match.members not in outside:
             # Beside a rollout elsewhere, a sampler in the trainer's own process is an evaluation.
-            outside[id(match.members)] = [
-                m for m in match.members if m.event.folder not in train.folders
-            ] or match.members
-        members = outside[id(match.members)]
+            outside[match.members] = (
+                Class(m for m in match.members if m.event.folder not in train.folders) or match.members
+            )
+        members = outside[match.members]
         partner = latest_before(members, row)
         pairs.append(Pair(row, partner, members, rollout.steps[partner]))
     _settle_first_steps(result.set_aside)
@@ -147,18 +147,18 @@ def pair_repeat(left: SideRows, right: SideRows, progress: Progress) -> Partners
     """Between two runs of one side every row is judged, and each is used once."""
     result = Partners()
     # For each class, its rows that are still free, by their traits.
-    free: dict[int, dict[tuple, list[DumpRow]]] = {}
+    free: dict[Class | None, dict[tuple, list[DumpRow]]] = {}
     taken: set[DumpRow] = set()
     for done, row in enumerate(sorted(left.rows, key=time_of), 1):
         progress("pairing", done, len(left.rows))
         match = right.index.match(row)
-        if match.members and id(match.members) not in free:
-            free[id(match.members)] = defaultdict(list)
+        if match.members and match.members not in free:
+            free[match.members] = defaultdict(list)
             for member in match.members:
-                free[id(match.members)][_traits(member)].append(member)
-        partner = _take(free.get(id(match.members), {}), _traits(row), taken)
+                free[match.members][_traits(member)].append(member)
+        partner = _take(free.get(match.members, {}), _traits(row), taken)
         if partner is not None:
-            result.pairs.append(Pair(row, partner, [partner], right.steps[partner]))
+            result.pairs.append(Pair(row, partner, Class([partner]), right.steps[partner]))
         elif right.left_out.filtered(row) or right.left_out.capped:
             result.set_aside[row] = Disposition.LEFT_OUT
         else:

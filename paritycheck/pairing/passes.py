@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.run.dispositions import Disposition
+from paritycheck.run.updates import other_parameters
 
 
 def other_passes(calls: Iterable[Event], sampled: Collection[Event]) -> dict[Event, Disposition]:
@@ -44,15 +45,3 @@ def _swapped(folder: Folder, calls: list[Event]) -> Iterator[Event]:
         own, versions = call.record.weights, trained.get(call.record.optimizer_steps)
         if versions and own not in versions and all(differ(own, version) for version in versions):
             yield call
-
-
-def other_parameters(folder: Folder, one: str | None, other: str | None) -> bool:
-    """Whether two versions of a model's weights differ in the values of a parameter that both have."""
-    if one == other:
-        return False
-    known = {(weight.module, weight.name, weight.dtype): weight.digest for weight in folder.weights(one)}
-    return any(
-        known.get((weight.module, weight.name, weight.dtype), weight.digest) != weight.digest
-        for weight in folder.weights(other)
-        if not weight.buffer
-    )

@@ -11,8 +11,8 @@ import numpy as np
 from paritycheck.dump.fingerprints import digest_array
 from paritycheck.dump.reader import Event, Stored
 from paritycheck.dump.sites import DRAWN, GUIDED, NEXT, OUTPUT, SAMPLE
-from paritycheck.numerics.casts import least_squares, relative_distance
-from paritycheck.numerics.dtypes import cast, widen
+from paritycheck.numerics.dtypes import cast
+from paritycheck.numerics.guidance import fit
 from paritycheck.run.rows import DumpRow, rows_of, timestep_of
 
 _STEPS_TRIED = 64
@@ -141,11 +141,10 @@ def _one_pass(step: DumpRow, rows: list[DumpRow]) -> list[DumpRow]:
         return rows
 
     def misfit(own: list[DumpRow]) -> float:
-        outputs = [widen(out).reshape(-1) for row in own if (out := row.values(OUTPUT)) is not None]
+        outputs = [output for row in own if (output := row.values(OUTPUT)) is not None]
         if not outputs or any(output.size != guided.size for output in outputs):
             return math.inf
-        branches = np.stack(outputs, axis=1)
-        return relative_distance(branches @ least_squares(branches, widen(guided).reshape(-1)), guided)
+        return float(np.nan_to_num(fit(guided, outputs).left_over, nan=math.inf))
 
     return min(reversed(passes.values()), key=misfit)
 

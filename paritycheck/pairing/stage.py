@@ -1,6 +1,5 @@
 """From dumps to pairs of rows."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from paritycheck.dump.reader import Event
@@ -11,12 +10,12 @@ from paritycheck.pairing.task import Task, plan_task
 from paritycheck.progress import Progress
 from paritycheck.run.ranks import merge_engine_ranks, merge_trainer_ranks
 from paritycheck.run.rows import DumpRow
-from paritycheck.run.sides import Sides
+from paritycheck.run.run import Run
 
 
 @dataclass(frozen=True)
 class Pairing:
-    split: Sequence[Sides]
+    run: Run
     task: Task
     partners: Partners = field(default_factory=Partners)
     # Each of these has the left's, then the right's. One event stands for the ranks that made it together.
@@ -36,8 +35,8 @@ class Pairing:
         return self.sides[0] == "train"
 
 
-def pair_rows(split: Sequence[Sides], progress: Progress) -> Pairing:
-    pairing = Pairing(split, plan_task(split))
+def pair_rows(run: Run, progress: Progress) -> Pairing:
+    pairing, split = Pairing(run, plan_task(run.split)), run.split
     unused = [folder for sides in split for folder in sides.dump.folders if not folder.events]
     sampled = {call for sides in split for call in sides.samplers.shown}
     for events in pairing.task.events:

@@ -130,21 +130,20 @@ def pair_steps(ours: Sequence[Step], theirs: Sequence[Step], pairs: Sequence[Pai
     """Pair each left step whose rows are all judged, through those rows' partners."""
     pair_of = {pair.recorded[0]: pair for pair in pairs}
     by_row = steps_by_row(theirs)
-    classes = {id(pair.members): pair.members for pair in pairs}
-    members_of = cache(lambda key: set(classes[key]))
-    candidates_of = cache(lambda key, kind: _Candidates(classes[key], by_row, kind))
+    members_of = cache(lambda members: set(members))
+    candidates_of = cache(lambda members, kind: _Candidates(members, by_row, kind))
     result = []
     for step in ours:
         if not step.rows or not all(row in pair_of for row in step.rows):
             continue
         own = [pair_of[row] for row in step.rows]
         # The smallest class is the most particular: many samples may share a negative branch.
-        keys = sorted((id(pair.members) for pair in own), key=lambda key: len(classes[key]))
+        keys = sorted((pair.members for pair in own), key=len)
         if candidates := next((one for key in keys if (one := candidates_of(key, step.event.record.kind)).steps), None):
             members = [*map(members_of, keys)]
             exact = candidates.steps if len(candidates.steps) == 1 else candidates.with_next_of(step)
             partner = _nearest(step, own, members, exact or candidates.steps, by_row)
-            fed = [pair for pair in own if not members_of(id(pair.members)).isdisjoint(partner.rows)]
+            fed = [pair for pair in own if not members_of(pair.members).isdisjoint(partner.rows)]
             # Under CFG parallelism the other branch ran on another rank.
             parallel = "cfg" in partner.rows[0].event.layout.parallel
             result.append(StepPair(step, partner, own if parallel else fed, certain=bool(exact)))

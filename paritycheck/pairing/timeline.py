@@ -9,8 +9,8 @@ from statistics import median
 from typing import Literal
 
 from paritycheck.dump.reader import Folder
-from paritycheck.pairing.passes import other_parameters
 from paritycheck.run.rows import Pair
+from paritycheck.run.updates import update_times
 
 # An engine has paused if it made no call for this many times its usual interval.
 _PAUSE = 2
@@ -65,31 +65,6 @@ class Timeline:
 
 def _intervals(times: Sequence[int]) -> list[int]:
     return [later - earlier for earlier, later in pairwise(times)]
-
-
-def update_times(folder: Folder, instance: int) -> list[int]:
-    updates = [event.record for event in folder.events if event.record.kind == "update"]
-    if not updates:
-        return updates_by_hand(folder, instance)
-    # An optimizer that steps master copies holds no model's parameters; then any step may have changed this one.
-    held = any(record.holds for record in updates) or any(event.record.held for event in folder.events)
-    return sorted(record.time for record in updates if instance in record.holds or not held)
-
-
-def updates_by_hand(folder: Folder, instance: int) -> list[int]:
-    """With no optimizer, an update shows as a change of the trainer's own weights between two of its calls with grad.
-
-    It is put as early as it can have been, so that every later rollout is judged.
-    """
-    calls = [event.record for event in folder.events if event.record.kind == "call"]
-    trained = [record for record in calls if record.grad and record.instance == instance and record.weights]
-    if any(record.held for record in trained):
-        return []
-    return [
-        before.time + 1
-        for before, after in pairwise(trained)
-        if before.adapters == after.adapters and other_parameters(folder, before.weights, after.weights)
-    ]
 
 
 def _call_times(folder: Folder) -> list[int]:

@@ -13,17 +13,21 @@ from paritycheck.numerics.distances import combine, heat_map
 from paritycheck.plain.findings import Unequal, plain_findings
 from paritycheck.plain.tensors import Reader, compare_entries
 from paritycheck.progress import Progress
-from paritycheck.result import Coverage, HeatMap, Result, Site, Tensors
+from paritycheck.result import Coverage, Facts, HeatMap, Site, Tensors
+from paritycheck.result.entry import Entry, cause_of_tensors, note
+from paritycheck.rules.coverage import inferred
+from paritycheck.rules.coverage.missing_tensor import missing_tensors
+from paritycheck.rules.forward.replicas import ranks_disagree
+from paritycheck.words import listed
 
 SIDES = ("left", "right")
 # A heat map holds both tensors in memory, and nothing else here does.
 MAX_HEAT_MAP_ELEMENTS = 1 << 24
-NAMES_SHOWN = 3
 
 Key = tuple[str, int | None, int]
 
 
-def compare_plain(left: Path, right: Path, progress: Progress) -> Result:
+def compare_plain(left: Path, right: Path, progress: Progress) -> tuple[Facts, list[Entry]]:
     sources = _open(left, right, progress)
     lefts, rights = ({(each.name, each.step, each.repeat): each for each in source.entries} for source in sources)
     pairs = [(entry, rights[key]) for key, entry in lefts.items() if key in rights]
@@ -42,8 +46,7 @@ def compare_plain(left: Path, right: Path, progress: Progress) -> Result:
         heat = _heat_map(unequal, left_reader, right_reader)
         findings = plain_findings(unequal, sites, sources[0].ordered, left_reader, right_reader)
     alone = [[_label(key) for key in own if key not in other] for own, other in ((lefts, rights), (rights, lefts))]
-    failures = [_one_sided(side, names) for side, names in zip(SIDES, alone, strict=True) if names]
-    return Result(
+    facts = Facts(
         sides=SIDES,
         paths=(str(left), str(right)),
         tensors=Tensors(
@@ -54,12 +57,15 @@ def compare_plain(left: Path, right: Path, progress: Progress) -> Result:
         ),
         first_divergence=unequal[0].site.site if unequal else None,
         sites=tuple(map(_merge, sites.values())),
-        findings=findings,
         heat_map=heat,
         coverage=Coverage(one_sided=(tuple(alone[0]), tuple(alone[1]))),
-        failures=tuple(dict.fromkeys([*failures, *sources[0].failures, *sources[1].failures])),
-        notes=_notes(sources),
     )
+    return facts, [
+        *map(cause_of_tensors, findings),
+        *(missing_tensors(side, names) for side, names in zip(SIDES, alone, strict=True) if names),
+        *(ranks_disagree(*failure) for failure in dict.fromkeys((*sources[0].failures, *sources[1].failures))),
+        *(note(inferred.RULE.id, text) for text in _notes(sources)),
+    ]
 
 
 def _open(left: Path, right: Path, progress: Progress) -> list[Source]:
@@ -82,14 +88,6 @@ def _open(left: Path, right: Path, progress: Progress) -> list[Source]:
 def _label(key: Key) -> str:
     name, step, repeat = key
     return name + ("" if step is None else f" at step {step}") + (f", time {repeat + 1}" if repeat else "")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:NAMES_SHOWN]) + (f" and {len(names) - NAMES_SHOWN} more" if names[NAMES_SHOWN:] else "")
-
-
-def _one_sided(side: str, names: Sequence[str]) -> str:
-    return f"Only the {side} side has {_some(names)}."
 
 
 def _heat_map(unequal: Sequence[Unequal], left: Reader, right: Reader) -> HeatMap | None:
@@ -129,7 +127,7 @@ def _merge(tensors: Sequence[Site]) -> Site:
 
 def _notes(sources: Sequence[Source]) -> tuple[str, ...]:
     notes = [note for source in sources for note in source.notes]
-    notes += [f"Not read: {_some(source.ignored)}." for source in sources if source.ignored]
+    notes += [f"Not read: {listed(source.ignored)}." for source in sources if source.ignored]
     if sources[0].path.samefile(sources[1].path):
         notes.append("Both paths lead to the same place.")
     return tuple(dict.fromkeys(notes))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from paritycheck.foreign.entries import Entry
 from paritycheck.numerics.dtypes import short
 from paritycheck.plain.tensors import Reader
-from paritycheck.result import Cause, Finding, Site
+from paritycheck.result import Finding, Site
 
 _INPUT = re.compile(r"inputs?(\.|$)")
 
@@ -56,7 +56,7 @@ def plain_findings(
     return tuple(findings)
 
 
-def _describe(first: Unequal) -> tuple[Cause, str, str]:
+def _describe(first: Unequal) -> tuple[str, str, str]:
     site, difference = first.site, first.site.difference
     when = "" if first.left.step is None else f"At step {first.left.step}, "
     dtypes = f"left {short(site.dtypes[0])}, right {short(site.dtypes[1])}"
@@ -65,7 +65,7 @@ def _describe(first: Unequal) -> tuple[Cause, str, str]:
         return "unknown", f"{when}{shapes}: the shapes differ.", "Save the same slice, in one layout, on both sides."
     if first.kind == "cast":
         how = "casting one side's values gives the other's bits" if difference.count else "the dtype alone differs"
-        cause: Cause = "input-cast" if _INPUT.match(site.site) else "compute-dtype"
+        cause: str = "input-cast" if _INPUT.match(site.site) else "compute-dtype"
         return cause, f"{when}{dtypes}: {how}.", "Give this tensor the same dtype on both sides."
     size = f"{difference.count} of {difference.elements} elements differ, by up to {difference.max_abs:.3g}"
     if first.kind == "dtype":

@@ -1,37 +1,42 @@
 """Let the accepted kinds of difference pass, once it is shown that nothing else hides behind them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from paritycheck.dump import sites
 from paritycheck.dump.sites import lies_in
 from paritycheck.measure.case import Case
-from paritycheck.measure.ledger.counts import capture_entry
+from paritycheck.policy import Policy
 from paritycheck.progress import Progress
 from paritycheck.replay import wording
 from paritycheck.replay.exact import UNLIKE, exact_findings
-from paritycheck.replay.kinds import OF_TRAINING, is_within, names
 from paritycheck.replay.readings import Reading
 from paritycheck.replay.rows import Replays, replay_rows
 from paritycheck.replay.steps import step_outcomes
-from paritycheck.result import Finding, Result, Site
+from paritycheck.result import Facts, Finding
 from paritycheck.result.acceptance import ROUNDING, Acceptance
+from paritycheck.result.entry import BEFORE_THE_DIT, Effect, Entry, cause_of_tensors, doubt
+from paritycheck.rules.coverage import not_replayed
 
 # The causes that a replay cannot follow. At their own sites its faults are theirs.
 _UNREPLAYED = ("randomness", "stale-cache", "token-order")
 
 
-def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, progress: Progress) -> Result:
-    """Mark the sites and findings that pass. What is not shown to pass is left as it was."""
-    if all(site.bit_exact == site.compared or site.waived is not None for site in result.sites):
-        return replace(result, acceptance=Acceptance(kinds=tuple(kinds)))
+def look_behind(
+    case: Case, facts: Facts, entries: Sequence[Entry], policy: Policy, progress: Progress
+) -> tuple[list[Entry], Acceptance]:
+    """Rule on the unequal sites and their causes. What is not shown to pass stays a fault, or becomes a doubt."""
+    kinds = policy.accepted_differences
+    failing = [entry.site for entry in entries if entry.scope == "site" and entry.effect == "fault" and entry.site]
+    if not (kinds and failing):
+        return [*entries], Acceptance(kinds=policy.config.accept)
     groups = [group for group in case.judgement.matching.groups if not group.equal.all()]
-    waived = {site.site for site in result.sites if site.waived is not None}
+    waived = {entry.site for entry in entries if entry.scope == "site" and entry.effect == "waived" and entry.site}
     exact = list(exact_findings(case, groups, kinds))
     unlike = {finding.site for finding in exact if finding.cause in UNLIKE}
-    replays = (
-        replay_rows(groups, unlike, kinds, model, case.capture, progress) if _differs_within(result) else Replays()
-    )
+    within = any(not (sites.is_input(site) or sites.is_step(site)) for site in failing)
+    replays = replay_rows(groups, unlike, kinds, policy.model, case.capture, progress) if within else Replays()
     doubts = [*replays.doubts, *wording.doubts([one for one in replays.readings if one.owner not in waived])]
     in_steps: list[Finding] = []
     for outcome in step_outcomes(case, case.judgement.judged_steps, waived):
@@ -40,44 +45,62 @@ def accept(result: Result, case: Case, kinds: Sequence[str], model: str | None, 
         else:
             doubts.append(outcome)
 
-    found = _settled(case, _with(result.findings, [*exact, *in_steps]), replays, kinds, result.coverage.one_sided)
-    found = [replace(finding, waived=waived.issuperset(names(finding))) for finding in found]
-    doubts = [*dict.fromkeys(doubts)]
-    standing = [finding for finding in found if not (finding.accepted or finding.waived)]
-    if doubts:
-        found = [replace(finding, accepted=False) if finding.may_be_rounding else finding for finding in found]
-    return replace(
-        result,
-        sites=tuple(_marked_site(site, found, standing, bool(doubts)) for site in result.sites),
-        findings=tuple(sorted(found, key=lambda finding: finding not in standing)),
-        doubts=(*result.doubts, *doubts),
-        ledger=(*result.ledger, *(capture_entry("not-replayed", "doubt", doubt) for doubt in doubts)),
-        tightest=(),
-        acceptance=Acceptance(
-            kinds=tuple(kinds),
-            faults=len(standing),
-            rows_replayed=replays.rows,
-            rows_without_values=replays.without_values,
-            envelope=replays.envelope or None,
-            dtype=replays.dtype,
-            accuracy=wording.accuracy(replays.readings),
-            sensitivity=wording.sensitivity(replays.readings),
-            within_parents=wording.within_parents(replays.readings),
-        ),
+    known = [entry.finding for entry in entries if entry.scope == "tensors" and entry.finding]
+    stated = [entry.finding for entry in entries if entry.scope == "rows" and entry.finding]
+    more = _merged(_besides([*known, *stated], [*exact, *in_steps]))
+    causes = [
+        _ruled_cause(finding, waived, bool(doubts))
+        for finding in _settled(case, [*known, *more], replays, kinds, facts.coverage.one_sided)
+    ]
+    blamed: dict[Effect, set[str]] = defaultdict(set)
+    for entry in causes:
+        blamed[entry.effect].update(entry.finding.all_sites if entry.finding else ())
+    blamed["accepted"].update(site for finding in stated if finding.cause in kinds for site in finding.all_sites)
+    others = [_ruled_site(e, blamed, bool(doubts)) if e.scope == "site" else e for e in entries if e.scope != "tensors"]
+    before = [entry for entry in others if entry.explains_rest or entry.position == BEFORE_THE_DIT]
+    after = [entry for entry in others if not (entry.explains_rest or entry.position == BEFORE_THE_DIT)]
+    acceptance = Acceptance(
+        kinds=policy.config.accept,
+        faults=sum(entry.effect == "fault" for entry in causes),
+        rows_replayed=replays.rows,
+        rows_without_values=replays.without_values,
+        envelope=replays.envelope or None,
+        dtype=replays.dtype,
+        accuracy=wording.accuracy(replays.readings),
+        sensitivity=wording.sensitivity(replays.readings),
+        within_parents=wording.within_parents(replays.readings),
     )
+    return [*before, *causes, *after, *(doubt(not_replayed.RULE.id, text) for text in doubts)], acceptance
+
+
+def _ruled_cause(finding: Finding, waived: set[str], in_doubt: bool) -> Entry:
+    entry = cause_of_tensors(finding)
+    if waived.issuperset(finding.all_sites):
+        return entry.with_effect("waived")
+    if finding.accepted:
+        return entry.with_effect("doubt" if in_doubt and finding.may_be_rounding else "accepted")
+    return entry
+
+
+def _ruled_site(entry: Entry, blamed: Mapping[Effect, set[str]], in_doubt: bool) -> Entry:
+    if entry.effect == "waived" or entry.site in blamed["fault"]:
+        return entry
+    if sites.is_input(entry.site or ""):
+        return entry.with_effect("accepted") if entry.site in blamed["accepted"] else entry
+    return entry.with_effect("doubt" if in_doubt else "accepted")
 
 
 def _settled(
     case: Case, known: Sequence[Finding], replays: Replays, kinds: Collection[str], one_sided: Sequence[Sequence[str]]
 ) -> list[Finding]:
-    """The comparator's findings with the replay's, in the order of execution, and marked where they are accepted."""
+    """The known findings with the replay's, in the order of execution, and marked where they are accepted."""
     firm = [finding for finding in known if not finding.may_be_rounding]
-    explained = {site for one in firm if one.cause not in kinds or one.cause in _UNREPLAYED for site in names(one)}
-    skipped = [site for one in firm if one.cause == "skipped" for site in names(one)]
+    explained = {site for one in firm if one.cause not in kinds or one.cause in _UNREPLAYED for site in one.all_sites}
+    skipped = [site for one in firm if one.cause == "skipped" for site in one.all_sites]
     readings = [reading for reading in replays.readings if not _covers(reading, skipped)]
     faults = _merged(fault for fault in wording.faults(case, readings) if fault.site not in explained)
-    faulty = {site for fault in faults for site in names(fault)}
-    # The replay's word on a module stands in for the comparator's guess.
+    faulty = {site for fault in faults for site in fault.all_sites}
+    # The replay's word on a module stands in for a guess from its digests.
     settled = ROUNDING in kinds and bool(replays.rows) and not replays.doubts
     guesses = [
         replace(finding, accepted=finding.cause in kinds or ROUNDING in kinds)
@@ -96,18 +119,13 @@ def _covers(reading: Reading, skipped: Sequence[str]) -> bool:
     return any(lies_in(path, site) for path in reading.unseen for site in skipped)
 
 
-def _differs_within(result: Result) -> bool:
-    return any(site.bit_exact < site.compared and site.waived is None and is_within(site.site) for site in result.sites)
-
-
 def _after_the_dit(finding: Finding) -> bool:
-    return sites.is_step(finding.site) or finding.cause in OF_TRAINING
+    return sites.is_step(finding.site)
 
 
-def _with(findings: Sequence[Finding], more: Iterable[Finding]) -> list[Finding]:
-    """The comparator's findings, and those that it did not make."""
-    stated = {(finding.cause, site) for finding in findings if not finding.may_be_rounding for site in names(finding)}
-    return [*findings, *_merged(finding for finding in more if (finding.cause, finding.site) not in stated)]
+def _besides(known: Sequence[Finding], more: Iterable[Finding]) -> Iterator[Finding]:
+    stated = {(finding.cause, site) for finding in known if not finding.may_be_rounding for site in finding.all_sites}
+    return (finding for finding in more if (finding.cause, finding.site) not in stated)
 
 
 def _merged(findings: Iterable[Finding]) -> list[Finding]:
@@ -116,13 +134,3 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         alike.setdefault((finding.cause, sites.in_any_block(finding.site)), []).append(finding)
     return [replace(same[0], sites=tuple(dict.fromkeys(one.site for one in same))) for same in alike.values()]
-
-
-def _marked_site(site: Site, found: Sequence[Finding], standing: Sequence[Finding], in_doubt: bool) -> Site:
-    if site.bit_exact == site.compared or site.waived is not None:
-        return site
-    if any(site.site in names(finding) for finding in standing):
-        return site
-    if sites.is_input(site.site):
-        return replace(site, accepted=any(one.accepted and site.site in names(one) for one in found))
-    return replace(site, accepted=not in_doubt, undecided=in_doubt)

@@ -21,10 +21,10 @@ from paritycheck.measure.modules.views import ModulePair, View
 from paritycheck.measure.modules.weights import differing, same_source
 from paritycheck.numerics.dtypes import epsilon, widen
 from paritycheck.pairing.sites.groups import Group
-from paritycheck.result import Cause, Finding
+from paritycheck.result import Finding
 
 # The causes under which a side's module has other weights or settings, and must be replayed on its own.
-UNLIKE: tuple[Cause, ...] = ("weight-cast", "weight-value", "lora-merge", "lora-missing", "lora-scale", "kernel")
+UNLIKE: tuple[str, ...] = ("weight-cast", "weight-value", "lora-merge", "lora-missing", "lora-scale", "kernel")
 
 
 def exact_findings(case: Case, groups: Sequence[Group], kinds: Collection[str]) -> Iterator[Finding]:
@@ -54,7 +54,7 @@ def exact_findings(case: Case, groups: Sequence[Group], kinds: Collection[str]) 
                     yield from filter(None, [explain(case, UnequalInput(other, index))])
 
 
-def _other_weights(case: Case, unit: ModulePair, accepted: Cause) -> Iterator[Finding]:
+def _other_weights(case: Case, unit: ModulePair, accepted: str) -> Iterator[Finding]:
     """The weights of a module whose first cause is accepted, where that cause does not account for them."""
     for name in differing(unit, unit.left.weights):
         a, b = unit.left.weights[name].facts, unit.right.weights[name].facts

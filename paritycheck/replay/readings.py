@@ -7,8 +7,6 @@ root mean square (RMS) error of about 0.42.
 from dataclasses import dataclass
 from typing import Literal
 
-from paritycheck.numerics.dtypes import epsilon
-
 # An error of two roundings is always allowed, whatever the trainer's own is.
 FLOOR = 0.6
 # How many times its yardstick an error may be: over a whole tensor, and in its worst token, channel or element.
@@ -17,14 +15,8 @@ OVERALL_LIMIT, LOCAL_LIMIT = 2.0, 3.0
 BIAS_FLOOR, STANDARD_ERRORS = 0.15, 6.0
 # A factor that a whole token or channel shares, such as a norm's, may itself have been rounded two or three times.
 SHARED_FACTOR = 1.25
-# A long fp32 sum errs by this many roundings, depending on its order. In half precision, sums are kept in fp32.
-FP32_SUMS = 32
 
 Test = Literal["size", "bias", "token", "channel", "element", "finite", "integer"]
-
-
-def unit_of(dtype: str) -> float:
-    return epsilon(dtype) / 2 * (FP32_SUMS if dtype == "float32" else 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,12 @@ import numpy as np
 from paritycheck.dump import sites
 from paritycheck.dump.reader import Table
 from paritycheck.errors import InputError
+from paritycheck.measure.limits import unit_of
 from paritycheck.measure.modules.views import View
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.pairing.sites.groups import Group
 from paritycheck.progress import Progress
-from paritycheck.replay.readings import Reading, unit_of
+from paritycheck.replay.readings import Reading
 from paritycheck.replay.script import NotReplayable, ValuesMissing, script_of
 from paritycheck.run.rows import Pair
 
@@ -101,14 +102,14 @@ def _distinct(groups: Sequence[Group]) -> list[tuple[Group, Pair, int]]:
     for group in groups:
         if not all(equal or sites.is_input(site) for site, equal in zip(group.plan.sites, group.equal, strict=True)):
             for pair in group.pairs:
-                key = (id(group), *(hash(row.event.digests[row.index].tobytes()) for row in (pair.left, pair.right)))
+                key = (id(group), *(hash(row.event.digests[row.index].tobytes()) for row in pair))
                 found.setdefault(key, [group, pair, 0])[2] += 1
     return sorted(((group, pair, count) for group, pair, count in found.values()), key=lambda row: row[1].step)
 
 
 def _may_have_values(group: Group, pair: Pair) -> bool:
     inner = np.flatnonzero(~group.equal & ~group.plan.at_boundary & group.plan.same_shape).tolist()
-    kept = all(row.event.folder.process.values != "boundary" for row in (pair.left, pair.right))
+    kept = all(row.event.folder.process.values != "boundary" for row in pair)
     return kept and all(tensor.kept for index in inner[::-1] for tensor in group.plan.tensors(pair, index))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from paritycheck.dump import sites
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.schema import Layout, Module
-from paritycheck.measure.case import compute_dtype
+from paritycheck.measure.dtypes import compute_dtype
 from paritycheck.measure.modules.views import Half, View
 from paritycheck.measure.modules.weights import used_as
 from paritycheck.numerics.devices import Product, reduced_products
@@ -74,6 +74,8 @@ def script_of(view: View, unlike: Collection[str], kinds: Collection[str]) -> Sc
     dtype = max(map(_precision, rows), key=epsilon)
     reduced = reduced_products(*(row.event.layout.flags for row in rows)) if dtype == "float32" else {}
     return Script(view, _points(view), (ours, ours | theirs), dtype, reduced, "compute-dtype" in kinds)
+    dtypes = [_precision(row) for row in view.pair]
+    return Script(view, _points(view), (ours, ours | theirs), max(dtypes, key=epsilon), "compute-dtype" in kinds)
 
 
 def _part(half: Half) -> Part:

@@ -11,10 +11,11 @@ from paritycheck.measure.case import Case
 from paritycheck.measure.modules.symptoms import UnequalStep
 from paritycheck.numerics.casts import least_squares, relative_distance
 from paritycheck.numerics.dtypes import epsilon, same_bits, widen
+from paritycheck.numerics.guidance import fit, formulas
 from paritycheck.pairing.steps import StepPair
 from paritycheck.replay.readings import BIAS_FLOOR, STANDARD_ERRORS
 from paritycheck.result import Finding
-from paritycheck.rules.step.cfg import GUIDANCE_FIX, formulas
+from paritycheck.rules.step.cfg import GUIDANCE_FIX
 
 # What a fit may leave of a tensor's norm, for the tensor to count as a combination of the others.
 _COMBINATION = 0.05
@@ -94,7 +95,7 @@ def _guided(case: Case, step: StepPair) -> Finding | str | None:
         changes.std(0) / math.sqrt(len(changes)) + noise / math.sqrt(guided[0].size)
     )
     if (np.abs(changes.mean(0)) > shared).any() or np.sqrt(np.square(changes).mean()) > 2 * noise:
-        weights = (", ".join(f"{weight:.4g}" for weight in np.median(fit[0], axis=0)) for fit in fits)
+        weights = (", ".join(f"{weight:.4g}" for weight in np.median(one[0], axis=0)) for one in fits)
         return _cfg(
             f"The fitted weights of the first branch and of the others' difference from it: {case.both(*weights)}.",
             False,
@@ -107,9 +108,9 @@ def _exact_formulas(branches: list[np.ndarray], guided: np.ndarray) -> list[tupl
         return [("the output", 1.0, "any dtype")] * np.array_equal(widen(branches[0]), widen(guided))
     if len(branches) != 2:
         return []
-    weights = least_squares(np.stack([widen(one) for one in branches], axis=1), widen(guided))
-    positive = int(np.argmax(weights))
-    found = formulas(branches[positive], branches[1 - positive], float(weights[positive]), guided)
+    fitted = fit(guided, branches)
+    positive = fitted.positive
+    found = formulas(branches[positive], branches[1 - positive], float(fitted.weights[positive]), guided)
     return [(f"{name} (pos is branch {positive + 1})", scale, dtype) for name, scale, dtype in found]
 
 

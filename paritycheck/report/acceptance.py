@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from paritycheck.numerics.dtypes import epsilon, short
-from paritycheck.report.text import count
 from paritycheck.result import Result
 from paritycheck.result.acceptance import ROUNDING, Acceptance
+from paritycheck.words import counted
 
 NAMED = 3
 
@@ -15,25 +15,29 @@ def acceptance_line(result: Result) -> str | None:
         return None
     kinds = " and ".join(acceptance.kinds)
     if result.verdict != "equivalent":
-        faults = f"; {count(acceptance.faults, 'finding is', 'findings are')} something else" * bool(acceptance.faults)
+        faults = f"; {counted(acceptance.faults, 'finding is', 'findings are')} something else" * bool(
+            acceptance.faults
+        )
         return (
             f"Accepted: {kinds}{faults}."
-            if result.tensors.bit_exact < result.tensors.compared
+            if result.tensors.bit_exact < result.tensors.compared or any(one.accepted for one in result.findings)
             else f"Accepted, and not needed: {kinds}."
         )
     unequal = sum(site.compared - site.bit_exact for site in result.sites if site.accepted)
-    line = f"Accepted: {kinds}. Nothing else was found in the {count(unequal, 'unequal tensor')}"
+    if not unequal:
+        return f"Accepted: {kinds}."
+    line = f"Accepted: {kinds}. Nothing else was found in the {counted(unequal, 'unequal tensor')}"
     if acceptance.rows_without_values:
         others = f"{acceptance.rows_without_values} without values judged by their output"
-        return f"{line} ({count(acceptance.rows_replayed, 'row')} replayed, and {others})."
-    return line + (f" ({count(acceptance.rows_replayed, 'row')} replayed)." if acceptance.rows_replayed else ".")
+        return f"{line} ({counted(acceptance.rows_replayed, 'row')} replayed, and {others})."
+    return line + (f" ({counted(acceptance.rows_replayed, 'row')} replayed)." if acceptance.rows_replayed else ".")
 
 
 def rounding_hint(result: Result) -> str | None:
     """For a mismatch whose every cause may be rounding."""
-    standing = result.standing
+    standing = [finding for finding in result.standing if finding.cause not in ("clipped", "standard")]
     asked = result.acceptance is not None and ROUNDING in result.acceptance.kinds
-    if asked or not standing or not all(one.may_be_rounding and one.cause != "unknown" for one in standing):
+    if asked or not standing or not all(one.is_rounding for one in standing):
         return None
     dump = "dump with --values sample and " * any(finding.capture for finding in standing)
     return f"This may be only rounding, or hide a fault. To find out, {dump}compare with --accept rounding."
@@ -43,7 +47,7 @@ def replay_lines(result: Result) -> Iterator[str]:
     acceptance = result.acceptance
     if acceptance is None or acceptance.dtype is None:
         return
-    yield f"{count(acceptance.rows_replayed, 'row')} replayed in high precision, module by module."
+    yield f"{counted(acceptance.rows_replayed, 'row')} replayed in high precision, module by module."
     if (seen := acceptance.sensitivity) is not None:
         yield (
             f"The smallest fault that it could have seen: {_percent(seen.typical)} in the scale of a typical tensor, "
@@ -51,7 +55,7 @@ def replay_lines(result: Result) -> Iterator[str]:
         )
     if acceptance.envelope is not None:
         yield (
-            f"In {count(acceptance.rows_without_values, 'row')} without values, a fault of their own is seen only "
+            f"In {counted(acceptance.rows_without_values, 'row')} without values, a fault of their own is seen only "
             f"if it changes which modules run, or moves the output by {_percent(acceptance.envelope)}. "
             "With --values all, every row is replayed."
         )
@@ -71,7 +75,7 @@ def replay_lines(result: Result) -> Iterator[str]:
 def _within_parents(acceptance: Acceptance) -> Iterator[str]:
     if paths := acceptance.within_parents:
         examples = ", ".join(paths[:NAMED]) + ", ..." * (len(paths) > NAMED)
-        yield f"Judged as part of the module around them: {count(len(paths), 'module')} ({examples})."
+        yield f"Judged as part of the module around them: {counted(len(paths), 'module')} ({examples})."
 
 
 def accuracy_table(result: Result, limit: int) -> list[tuple[str, ...]]:

@@ -11,11 +11,11 @@ from paritycheck.numerics.distances import INFINITE_ULPS
 from paritycheck.numerics.dtypes import short
 from paritycheck.report.acceptance import accuracy_table, replay_lines
 from paritycheck.report.loss import loss_lines, update_table
-from paritycheck.report.text import count
 from paritycheck.report.windows import window_table
 from paritycheck.result import Result, Site
 from paritycheck.result.log_probs import StepGap
 from paritycheck.result.standards import Bound
+from paritycheck.words import counted
 
 LISTED = 3
 # A value near zero that changes sign is more ULPs away than this, and a bound that allows it says nothing.
@@ -88,7 +88,7 @@ def _differences(result: Result, limit: int) -> Section:
     unequal = [site for site in result.sites if site.bit_exact < site.compared]
     if not unequal:
         return Section("Differences")
-    lines = [f"{len(unequal)} of {count(len(result.sites), 'site')} {'differs' if len(unequal) == 1 else 'differ'}."]
+    lines = [f"{len(unequal)} of {counted(len(result.sites), 'site')} {'differs' if len(unequal) == 1 else 'differ'}."]
     if result.first_divergence:
         lines[0] += f" The first diverging site is {result.first_divergence}."
     # Those that fail come before those let pass, and those with a size before those known by their digests alone.
@@ -132,9 +132,9 @@ def _terms(bound: Bound) -> list[str]:
 
 def waiver_lines(result: Result) -> Iterator[str]:
     for waiver in result.waivers:
-        states = [f"Covers {count(len(waiver.covered), 'site')}."] if waiver.covered else []
+        states = [f"Covers {counted(len(waiver.covered), 'site')}."] if waiver.covered else []
         if waiver.exceeded:
-            states.append(f"Does not hold at {count(len(waiver.exceeded), 'site')}, first {waiver.exceeded[0]}.")
+            states.append(f"Does not hold at {counted(len(waiver.exceeded), 'site')}, first {waiver.exceeded[0]}.")
         state = " ".join(states) or "UNUSED: no site that it names needs it."
         yield f"{waiver.site} ({', '.join(_terms(waiver))}): {waiver.reason.rstrip('.')}. {state}"
 
@@ -153,7 +153,7 @@ def _tightest(result: Result) -> Section:
             'reason = "..."',
         )
     ]
-    lines = [f"The tightest waivers that would pass {count(len(bounds), 'site')}, for --config FILE:"]
+    lines = [f"The tightest waivers that would pass {counted(len(bounds), 'site')}, for --config FILE:"]
     return Section("To waive this", lines if code else (), code=code)
 
 
@@ -165,13 +165,13 @@ def _as_waiver(bound: Bound) -> Bound:
 def _coverage(result: Result) -> Iterator[str]:
     rows, coverage = result.rows, result.coverage
     if result.tensors.compared:
-        over = f", over {count(rows.paired, 'judged row')}" if rows.paired else ""
-        yield f"{count(len(result.sites), 'site')} compared{over}."
+        over = f", over {counted(rows.paired, 'judged row')}" if rows.paired else ""
+        yield f"{counted(len(result.sites), 'site')} compared{over}."
     for (side, what), entries in groupby(result.ledger, lambda entry: (entry.side, entry.what)):
         if what in ("row", "step"):
             counts = {entry.disposition: entry.count for entry in entries}
             listed = ", ".join(f"{number} {disposition}" for disposition, number in counts.items())
-            yield f"{count(sum(counts.values()), f'{side} {what}')}: {listed}."
+            yield f"{counted(sum(counts.values()), f'{side} {what}')}: {listed}."
     if rows.ambiguous:
         yield f"Of the rows with no partner, {rows.ambiguous} had several candidates."
     left_out = {
@@ -184,4 +184,4 @@ def _coverage(result: Result) -> Iterator[str]:
             # The step's sites are few, and each of them matters.
             shown = list(dict.fromkeys([*names[:LISTED], *filter(is_step, names)]))
             examples = ", ".join(shown) + ", ..." * (len(shown) < len(names))
-            yield f"Not compared: {count(len(names), 'site')} {why} ({examples})."
+            yield f"Not compared: {counted(len(names), 'site')} {why} ({examples})."

@@ -1,11 +1,11 @@
 """The JSON report: the result tree's fields, after its version and its verdict."""
 
 import json
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
-from paritycheck.result import Result, Verdict
+from paritycheck.result import Result
 
 FORMAT_VERSION = 1
 
@@ -21,8 +21,7 @@ def schema() -> dict[str, Any]:
     """What docs/report.schema.json holds."""
     found = msgspec.json.schema(Result)
     report = found["$defs"]["Result"]
-    head = {"format": {"const": FORMAT_VERSION}, "verdict": {"enum": list(get_args(Verdict))}}
-    report["properties"] = head | report["properties"]
+    report["properties"] = {"format": {"const": FORMAT_VERSION}} | report["properties"]
     for definition in found["$defs"].values():
         definition["required"] = list(definition["properties"])
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **_as_written(found)}

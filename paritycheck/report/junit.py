@@ -39,7 +39,8 @@ def render(result: Result) -> str:
 def _cases(result: Result) -> Iterator[JunitCase]:
     summary = f"{result.verdict.upper()}  {headline(result)}"
     yield "verdict", "parity", _OUTCOMES[result.verdict], [summary, *terminal.render(result, 120).split("\n")[1:]]
-    for number, finding in enumerate(result.findings, 1):
+    # The standard has a test case of its own.
+    for number, finding in enumerate((one for one in result.findings if one.cause != "standard"), 1):
         outcome = "skipped" if finding.waived or finding.accepted or result.verdict != "mismatch" else "failure"
         item = finding_item(number, finding)
         yield "findings", f"{finding.cause} at {finding.site}", outcome, [*item.lines, item.command or ""]

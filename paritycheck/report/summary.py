@@ -9,10 +9,10 @@ from pathlib import Path
 
 from paritycheck.report.acceptance import acceptance_line, rounding_hint
 from paritycheck.report.loss import ratio_line
-from paritycheck.report.text import count
 from paritycheck.report.windows import onset_lines
 from paritycheck.result import PASSES, Finding, Origin, Result
 from paritycheck.result.standards import StandardCheck
+from paritycheck.words import counted
 
 FIX = "Fix: "
 _LONGEST_COMMAND = 60
@@ -39,15 +39,15 @@ def headline(result: Result) -> str:
     if not tensors.compared:
         return "no tensor was compared"
     text = f"{result.stopped}: " if result.stopped else ""
-    text += f"{tensors.bit_exact} of {count(tensors.compared, 'tensor')} bit-exact"
+    text += f"{tensors.bit_exact} of {counted(tensors.compared, 'tensor')} bit-exact"
     if result.verdict in PASSES and (others := tensors.compared - tensors.bit_exact):
         text += f" and the other {others} {'accepted' if result.verdict == 'equivalent' else 'waived'}"
-    text += f", {count(tensors.dtype_mismatches, 'dtype mismatch', 'dtype mismatches')}"
+    text += f", {counted(tensors.dtype_mismatches, 'dtype mismatch', 'dtype mismatches')}"
     if tensors.shape_mismatches:
-        text += f", {count(tensors.shape_mismatches, 'shape mismatch', 'shape mismatches')}"
+        text += f", {counted(tensors.shape_mismatches, 'shape mismatch', 'shape mismatches')}"
     if rows.paired:
         apart = {"not": rows.not_judged, "unpaired": rows.unpaired_train}
-        text += f" ({count(rows.paired, 'row')} judged{''.join(f', {n} {word}' for word, n in apart.items() if n)})"
+        text += f" ({counted(rows.paired, 'row')} judged{''.join(f', {n} {word}' for word, n in apart.items() if n)})"
     return text
 
 
@@ -61,9 +61,9 @@ def qualifiers(result: Result) -> list[str]:
     if result.standard is not None:
         lines.append(_standard_line(result.standard))
     if waived := sum(site.compared - site.bit_exact for site in result.sites if site.waived is not None):
-        lines.append(f"Waivers let {count(waived, 'unequal tensor')} pass.")
+        lines.append(f"Waivers let {counted(waived, 'unequal tensor')} pass.")
     if tolerated := sum(series.rtol is not None for series in result.metrics):
-        lines.append(f"A tolerance applies to {count(tolerated, 'metric')}.")
+        lines.append(f"A tolerance applies to {counted(tolerated, 'metric')}.")
     if result.coverage.step_observed is False:
         by_loss = result.loss and result.loss.ratio and result.loss.ratio.judged
         extent = "it was checked only through the loss" if by_loss else "the verdict covers the DiT alone"
@@ -127,11 +127,11 @@ def reasons(result: Result) -> list[str]:
 
 
 def finding_item(number: int, finding: Finding) -> Topic:
-    others = f" and {count(len(finding.sites) - 1, 'more site')}" if len(finding.sites) > 1 else ""
+    others = f" and {counted(len(finding.sites) - 1, 'more site')}" if len(finding.sites) > 1 else ""
     title = f"{number}. {finding.cause} at {finding.site}{others}, {finding.confidence}"
     if finding.accepted:
         return Topic(f"{title}, accepted", (finding.summary,))
-    effects = [f"It explains the {count(finding.downstream, 'tensor')} downstream."] if finding.downstream else []
+    effects = [f"It explains the {counted(finding.downstream, 'tensor')} downstream."] if finding.downstream else []
     if finding.reaches_output is not None:
         effects.append(f"It {'reaches' if finding.reaches_output else 'does not reach'} the DiT's output.")
     lines = [*_place_lines(finding), finding.summary, FIX + finding.fix, _other_sites(finding)]
@@ -151,7 +151,7 @@ def standard_item(check: StandardCheck | None) -> Topic | None:
     lines += check.failures
     if check.record_command:
         lines.append("If the change is meant, record it again:" if check.failures else "To record this run:")
-    title = f"Standard: {count(len(check.failures), 'failure')}" if check.failures else "Standard: not judged in full"
+    title = f"Standard: {counted(len(check.failures), 'failure')}" if check.failures else "Standard: not judged in full"
     return Topic(title, tuple(lines), check.record_command)
 
 
@@ -160,6 +160,8 @@ def items(result: Result) -> list[Topic]:
     numbered = [
         (finding.waived or finding.accepted, finding_item(number, finding))
         for number, finding in enumerate(result.findings, 1)
+        # The standard has a topic of its own.
+        if finding.cause != "standard"
     ]
     standard = standard_item(result.standard)
     return [

@@ -1,4 +1,4 @@
-"""Small helpers for words: users' text made safe to show, and counts."""
+"""Users' text, made safe to show."""
 
 
 def printable(text: str) -> str:
@@ -6,7 +6,3 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"

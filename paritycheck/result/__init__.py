@@ -11,34 +11,8 @@ from paritycheck.result.windows import Onset, WindowVerdict
 
 Verdict = Literal["parity", "equivalent", "mismatch", "inconclusive"]
 Confidence = Literal["confirmed", "likely"]
-Cause = Literal[
-    "input-cast",
-    "input-value",
-    "padding",
-    "compute-dtype",
-    "weight-cast",
-    "weight-value",
-    "lora-merge",
-    "lora-missing",
-    "lora-scale",
-    "batch-shape",
-    "kernel",
-    "randomness",
-    "cfg",
-    "schedule",
-    "latent-rounding",
-    "old-log-prob",
-    "gradient",
-    "update",
-    "log-prob",
-    "skipped",
-    "token-order",
-    "weight-layout",
-    "stale-cache",
-    "unknown",
-]
-# What an entry of the ledger does to the verdict. A judged tensor decides by its bits.
-Effect = Literal["judged", "excused", "doubt", "fault"]
+# What a line of the ledger means for the verdict. A judged tensor decides by its bits.
+Standing = Literal["judged", "excused", "doubt", "fault"]
 
 DEFAULT_CLIP_RANGE = 1e-4
 # The verdicts that exit 0.
@@ -53,7 +27,7 @@ class LedgerEntry:
     side: str | None
     what: Literal["row", "step", "site", "capture"]
     disposition: str
-    effect: Effect
+    effect: Standing
     count: int
     evidence: str
 
@@ -156,12 +130,15 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    cause: Cause
+    # The id of its rule.
+    cause: str
     site: str
     confidence: Confidence
     summary: str
     fix: str
     evidence: tuple[str, ...] = ()
+    # Which variety of its cause it is, where those have different fixes.
+    kind: str | None = None
     # Every site with this cause, the first included.
     sites: tuple[str, ...] = ()
     # Unequal tensors that follow from it.
@@ -179,6 +156,15 @@ class Finding:
     # It says only that a module differs on equal inputs and weights, which `--accept rounding` looks into.
     may_be_rounding: bool = False
     accepted: bool = False
+
+    @property
+    def all_sites(self) -> tuple[str, ...]:
+        return self.sites or (self.site,)
+
+    @property
+    def is_rounding(self) -> bool:
+        """As far as the dumps show without a replay."""
+        return self.may_be_rounding and self.cause != "unknown"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,7 +196,9 @@ class Coverage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Facts:
+    """What was measured, before any rule or policy had its say."""
+
     # ("train", "rollout"), or ("left", "right") for two runs and for plain files.
     sides: tuple[str, str] = ("left", "right")
     paths: tuple[str, ...] = ()
@@ -221,12 +209,21 @@ class Result:
     entry_dtypes: tuple[EntryDtype, ...] = ()
     # In execution order.
     sites: tuple[Site, ...] = ()
-    findings: tuple[Finding, ...] = ()
     log_prob: LogProb | None = None
     # None where no trainer ran.
     loss: Loss | None = None
     heat_map: HeatMap | None = None
     coverage: Coverage = Coverage()
+    # Every captured row, step and site. A result adds the faults and doubts of the capture as a whole.
+    ledger: tuple[LedgerEntry, ...] = ()
+    # Where the capture ended, if the run may have gone on.
+    stopped: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Facts):
+    verdict: Verdict = "inconclusive"
+    findings: tuple[Finding, ...] = ()
     # Reasons for a mismatch other than unequal tensors. No waiver lifts them.
     failures: tuple[str, ...] = ()
     # Reasons why a pass cannot be claimed.
@@ -240,10 +237,6 @@ class Result:
     acceptance: Acceptance | None = None
     standard: StandardCheck | None = None
     metrics: tuple[Series, ...] = ()
-    # Every captured row, step and site. For dumps, `failures` and `doubts` are its entries with those effects.
-    ledger: tuple[LedgerEntry, ...] = ()
-    # Where the capture ended, if the run may have gone on.
-    stopped: str | None = None
     strict: bool = False
     # Under `--every`: each window's verdict, and when a fault began. A result of `watch` has its own window alone.
     windows: tuple[WindowVerdict, ...] = ()
@@ -258,14 +251,3 @@ class Result:
     def standing(self) -> tuple[Finding, ...]:
         """The findings that are neither waived nor accepted."""
         return tuple(finding for finding in self.findings if not (finding.waived or finding.accepted))
-
-    @property
-    def verdict(self) -> Verdict:
-        standard = self.standard or StandardCheck(path="")
-        judged = self.tensors.compared or standard.parts
-        faults = self.failures or standard.failures or (self.acceptance is not None and self.acceptance.faults)
-        if faults or any(site.fails for site in self.sites) or (self.strict and judged and self.warnings):
-            return "mismatch"
-        if not judged or self.doubts or standard.doubts:
-            return "inconclusive"
-        return "equivalent" if any(site.accepted for site in self.sites) else "parity"

@@ -15,10 +15,10 @@ from statistics import median_low
 import numpy as np
 
 from paritycheck.dump.reader import Clock, Event, Folder
-from paritycheck.pairing.timeline import update_times
 from paritycheck.run.ranks import merge_engine_ranks, merge_trainer_ranks
 from paritycheck.run.rows import DumpRow, rows_of, timestep_of
 from paritycheck.run.samplers import trains
+from paritycheck.run.updates import update_times
 
 # An engine that still overlaps its trainer after this many moves does not take turns with it.
 _MOST_MOVES = 256

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from paritycheck.result import Effect
+from paritycheck.result import Standing
 
 
 class Disposition(Enum):
@@ -73,7 +73,7 @@ class Disposition(Enum):
         ),
     )
 
-    def __init__(self, effect: Effect, evidence: str) -> None:
+    def __init__(self, effect: Standing, evidence: str) -> None:
         self.effect, self.evidence = effect, evidence
 
     @property

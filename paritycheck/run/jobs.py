@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from paritycheck.dump.loss import LossFiles, Trained
+from paritycheck.dump.loss import Backward, LossFiles, Trained
 from paritycheck.dump.reader import Folder
 
 
@@ -36,6 +36,11 @@ class Whole:
     def change(self) -> float:
         """The norm of the update, from the sampled elements."""
         return math.hypot(*(math.inf if p.change is None else p.change * math.sqrt(p.size) for p in self.parts))
+
+    @property
+    def was_reached(self) -> bool:
+        """The backward pass gave it a gradient, if only one of zero."""
+        return any(part.gradient is not None for part in self.parts)
 
     @property
     def was_zero(self) -> bool:
@@ -83,9 +88,15 @@ def _bits(part: Trained) -> tuple[str | None, str]:
 class Job:
     files: dict[Folder, LossFiles]
     updates: list[JobUpdate]
+    # "train", or between two runs "left" or "right".
+    side: str
+
+    @property
+    def backwards(self) -> list[Backward]:
+        return [backward for files in self.files.values() for backward in files.backwards]
 
 
-def jobs_of(files: Mapping[Folder, LossFiles]) -> list[Job]:
+def jobs_of(files: Mapping[Folder, LossFiles], side: str = "train") -> list[Job]:
     """Those that trained, in the order in which they started."""
     members: dict[str, dict[Folder, LossFiles]] = defaultdict(dict)
     for folder in sorted(files, key=lambda folder: folder.process.started):
@@ -101,5 +112,5 @@ def jobs_of(files: Mapping[Folder, LossFiles]) -> list[Job]:
                 joined.places.setdefault(folder.process.rank, (folder, update.seq))
                 weights = joined.ranks.setdefault(folder.process.rank, {})
                 weights |= {part.name: part for part in update.weights if part.name not in weights}
-        jobs.append(Job(own, [updates[number] for number in sorted(updates)]))
+        jobs.append(Job(own, [updates[number] for number in sorted(updates)], side))
     return jobs

@@ -1,6 +1,6 @@
 """Rows, and pairs of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -57,6 +57,12 @@ class DumpRow:
         return tuple(digest for site, digest in self.input_digests().items() if is_timestep(site))
 
 
+class Class(list[DumpRow]):
+    """Rows of one side with identical inputs, in time order. Classes compare by identity."""
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[assignment]
+
+
 @dataclass(eq=False, slots=True)
 class Pair:
     """A train row (left) with its rollout row (right), or the same row in two runs."""
@@ -64,10 +70,16 @@ class Pair:
     left: DumpRow
     right: DumpRow
     # Every row on the right with the same inputs as `right`, itself included.
-    members: list[DumpRow]
+    members: Class
     step: int = 0
     # The two rows as they were before their shards were put together.
     before_joining: "tuple[DumpRow, DumpRow] | None" = None
+
+    def __getitem__(self, side: int) -> DumpRow:
+        return (self.left, self.right)[side]
+
+    def __iter__(self) -> Iterator[DumpRow]:
+        return iter((self.left, self.right))
 
     @property
     def recorded(self) -> tuple[DumpRow, DumpRow]:

@@ -1,42 +1,57 @@
 """Check a run against a standard, or one standard against another."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from paritycheck.dump.schema import Side
 from paritycheck.errors import InputError
-from paritycheck.result import Result
+from paritycheck.result import Facts
 from paritycheck.result.standards import Series, StandardCheck
 from paritycheck.standards.digests import departure, digest_failures
 from paritycheck.standards.format import Config, Metrics, Portable, SideDigests, Standard
 from paritycheck.standards.gradients import gradient_doubts, gradient_failures
-from paritycheck.standards.metrics import check_series, gap_warnings, select, tightest_tolerance
+from paritycheck.standards.metrics import check_series, select, tightest_tolerance
 from paritycheck.standards.observation import Observation, portable_part
 from paritycheck.standards.patterns import matches
 from paritycheck.standards.provenance import changes, class_in
 
 
-def check_run(
-    run: Observation,
-    standard: Standard,
-    path: Path,
-    *,
-    config: Config,
-    globs: Sequence[str],
-    portable: bool,
-    command: str,
-) -> Result:
-    result, has_dump = run.result, run.machine_class is not None
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The standard that a run must meet."""
+
+    path: Path
+    standard: Standard
+    portable: bool
+    # The metrics that are checked, or none for all.
+    globs: tuple[str, ...]
+    record_command: str
+
+
+@dataclass(frozen=True)
+class Checked:
+    check: StandardCheck
+    series: tuple[Series, ...]
+    notes: tuple[str, ...]
+    # All that the run lacks is the parity that the standard claims.
+    only_the_claim: bool = False
+
+
+def check_run(run: Observation, target: Target, config: Config, in_doubt: bool) -> Checked:
+    """`in_doubt` says that the run may have lost rows with its capture, which is no evidence against it."""
+    standard, path, portable, has_dump = target.standard, target.path, target.portable, run.machine_class is not None
+    lacks_parity = has_dump and bool(standard.portable and standard.portable.parity) and run.verdict == "mismatch"
     record = standard.classes.get(class_in(standard.classes, run.machine_class))
     parts, doubts = [], []
     failures: list[str] = []
     notes: list[str] = []
     if has_dump and standard.portable is not None:
         parts.append("portable")
-        failures += _portable_failures(standard.portable, result)
+        failures += ["parity: the standard claims it, and the run lacks it"] * lacks_parity
+        failures += portable_failures(standard.portable, run.facts, in_doubt)
     recorded: Metrics = {}
     if portable:
         if not parts:
@@ -66,7 +81,7 @@ def check_run(
         doubts.append("The standard has metrics, and the run has no metrics.jsonl. Give the stream with --metrics.")
     elif recorded and run.metrics is not None:
         parts.append("metrics")
-        series = check_series(select(recorded, globs, path), run.metrics, config.tolerances)
+        series = check_series(select(recorded, target.globs, path), run.metrics, config.tolerances)
         failures += [failure for each in series for failure in each.failures]
         notes += _series_notes(series, recorded, config)
     # What a dump recorded of its machine is not comparable with what the machine that reads a stream says of itself.
@@ -80,9 +95,9 @@ def check_run(
         doubts=tuple(doubts),
         departure=departure(record.digests, run.traces) if record and not portable and failures else None,
         changes=changes(standard.provenance_of(record), provenance),
-        record_command=command,
+        record_command=target.record_command,
     )
-    return replace(result, standard=check, metrics=series or result.metrics, notes=(*result.notes, *notes))
+    return Checked(check, series, tuple(notes), only_the_claim=lacks_parity and len(failures) == 1)
 
 
 def _distance(recorded: Mapping[Side, SideDigests], run: Mapping[Side, SideDigests]) -> tuple[bool, int]:
@@ -91,23 +106,20 @@ def _distance(recorded: Mapping[Side, SideDigests], run: Mapping[Side, SideDiges
     return bool(digest_failures(recorded, run)), other_sites
 
 
-def _portable_failures(wanted: Portable, result: Result) -> Iterator[str]:
-    got = portable_part(result)
-    if wanted.parity and replace(result, strict=False).verdict == "mismatch":
-        yield "parity: the standard claims it, and the run lacks it"
-    # An inconclusive run may have lost rows with its capture, which is no evidence against it.
-    for name in ("rows", "sites", "tensors") if not result.doubts else ():
+def portable_failures(wanted: Portable, facts: Facts, in_doubt: bool) -> Iterator[str]:
+    got = portable_part(facts, "parity")
+    for name in ("rows", "sites", "tensors") if not in_doubt else ():
         if getattr(got, name) < getattr(wanted, name):
             yield f"coverage: {getattr(got, name)} {name} judged, where the standard has {getattr(wanted, name)}"
-    if wanted.step_observed and not got.step_observed and not result.doubts:
+    if wanted.step_observed and not got.step_observed and not in_doubt:
         yield "coverage: the step was not observed, and in the standard it was"
     for site, dtypes in wanted.entry_dtypes.items():
-        if got.entry_dtypes.get(site) != dtypes and result.rows.paired:
+        if got.entry_dtypes.get(site) != dtypes and facts.rows.paired:
             yield f"{site}: {got.entry_dtypes.get(site, 'missing')}, where the standard has {dtypes}"
-    if wanted.log_prob_bound is not None and result.log_prob is not None:
-        if not (gap := result.log_prob.log_prob_mean_abs_diff) <= wanted.log_prob_bound:
+    if wanted.log_prob_bound is not None and facts.log_prob is not None:
+        if not (gap := facts.log_prob.log_prob_mean_abs_diff) <= wanted.log_prob_bound:
             yield f"log-prob gap: {gap:.3g}, above the standard's bound of {wanted.log_prob_bound:g}"
-    elif wanted.log_prob_bound is not None and not result.doubts:
+    elif wanted.log_prob_bound is not None and not in_doubt:
         yield "log-prob gap: the standard bounds it, and the run has none"
 
 
@@ -122,7 +134,7 @@ def _series_notes(series: Sequence[Series], recorded: Metrics, config: Config) -
 
 def compare_standards(
     paths: Sequence[Path], old: Standard, new: Standard, config: Config, globs: Sequence[str]
-) -> Result:
+) -> Checked:
     """The first is the standard, and the second stands for the run. A metric that only one has is a mismatch."""
     names = select(old.metrics | new.metrics, globs, paths[0])
     portables = old.portable is not None and new.portable is not None
@@ -157,10 +169,7 @@ def compare_standards(
         failures=tuple(failures),
         changes=changes(old.provenance_of(None), new.provenance_of(None)),
     )
-    warnings = tuple(gap_warnings(new.metrics, None))
-    return Result(
-        paths=tuple(map(str, paths)), standard=check, metrics=tuple(series), notes=tuple(notes), warnings=warnings
-    )
+    return Checked(check, tuple(series), tuple(notes))
 
 
 def portable_changes(old: Portable | None, new: Portable | None) -> list[str]:

@@ -1,14 +1,13 @@
 """What a standard is recorded from, and checked against."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from paritycheck.dump.reader import Event
 from paritycheck.dump.schema import Side
 from paritycheck.numerics.dtypes import short
-from paritycheck.result import PASSES, Result
+from paritycheck.result import PASSES, Facts, Verdict
 from paritycheck.result.log_probs import LogProb
-from paritycheck.run.sides import Sides
+from paritycheck.run.run import Run
 from paritycheck.standards.digests import Trace, trace
 from paritycheck.standards.format import Metrics, Portable, Provenance, SideDigests
 from paritycheck.standards.gradients import Pins, pin_gradients
@@ -23,7 +22,9 @@ LEAST_BOUND = 2.4e-7
 @dataclass(frozen=True, kw_only=True)
 class Observation:
     name: str
-    result: Result
+    facts: Facts
+    # Before the standard has its say.
+    verdict: Verdict
     # None where the run has no stream.
     metrics: Metrics | None
     provenance: Provenance
@@ -39,9 +40,10 @@ class Observation:
         return {side: each.summary() for side, each in self.traces.items()}
 
 
-def observe(name: str, split: Sequence[Sides], result: Result, metrics: Metrics | None) -> Observation:
+def observe(run: Run, facts: Facts, verdict: Verdict) -> Observation:
+    name, split, metrics = run.name, run.split, run.metrics
     if not split:
-        return Observation(name=name, result=result, metrics=metrics, provenance=of_this_machine())
+        return Observation(name=name, facts=facts, verdict=verdict, metrics=metrics, provenance=of_this_machine())
     events: dict[Side, list[Event]] = {}
     for sides in split:
         for side in sorted(sides.present):
@@ -50,7 +52,8 @@ def observe(name: str, split: Sequence[Sides], result: Result, metrics: Metrics 
     older = {side: before_the_table(found) for side, found in events.items()}
     return Observation(
         name=name,
-        result=result,
+        facts=facts,
+        verdict=verdict,
         metrics=metrics,
         provenance=of_dump([sides.dump.path for sides in split], calls),
         machine_class=machine_class(calls),
@@ -72,16 +75,16 @@ def log_prob_bound(log_prob: LogProb | None) -> float | None:
     return max(round_up(margin * log_prob.log_prob_mean_abs_diff, 2), LEAST_BOUND)
 
 
-def portable_part(result: Result) -> Portable:
+def portable_part(facts: Facts, verdict: Verdict) -> Portable:
     return Portable(
-        parity=result.verdict in PASSES,
-        rows=result.rows.paired,
-        sites=len(result.sites),
-        tensors=result.tensors.compared,
-        step_observed=bool(result.coverage.step_observed),
+        parity=verdict in PASSES,
+        rows=facts.rows.paired,
+        sites=len(facts.sites),
+        tensors=facts.tensors.compared,
+        step_observed=bool(facts.coverage.step_observed),
         entry_dtypes={
-            entry.site: ", ".join(map(" ".join, zip(result.sides, map(short, entry.dtypes), strict=True)))
-            for entry in result.entry_dtypes
+            entry.site: ", ".join(map(" ".join, zip(facts.sides, map(short, entry.dtypes), strict=True)))
+            for entry in facts.entry_dtypes
         },
-        log_prob_bound=log_prob_bound(result.log_prob),
+        log_prob_bound=log_prob_bound(facts.log_prob),
     )

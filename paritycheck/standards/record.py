@@ -28,7 +28,7 @@ def build_standard(
     }
     portable = old.portable
     if run.machine_class is not None:
-        portable = portable_part(run.result)
+        portable = portable_part(run.facts, run.verdict)
         # Records of another recipe would fail on their own machines, for a reason that no one there could see.
         recipe = _recipe(run.provenance)
         classes = {name: record for name, record in classes.items() if not changes(record.provenance or {}, recipe)}

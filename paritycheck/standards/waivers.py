@@ -2,22 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from paritycheck.numerics.distances import INFINITE_ULPS
 from paritycheck.numerics.dtypes import short
-from paritycheck.result import Result, Site
+from paritycheck.result import Site
+from paritycheck.result.entry import Entry
 from paritycheck.result.standards import Bound, WaiverUse
 from paritycheck.standards.format import Waiver
 from paritycheck.standards.metrics import round_up
 from paritycheck.standards.patterns import matches
 
 
-def apply_waivers(result: Result, waivers: Sequence[Waiver]) -> Result:
+@dataclass(frozen=True)
+class Waived:
+    entries: list[Entry]
+    uses: tuple[WaiverUse, ...]
+    # The narrowest waivers that would let the other unequal sites pass.
+    tightest: tuple[Bound, ...]
+
+
+def waive(entries: Sequence[Entry], sites: Sequence[Site], waivers: Sequence[Waiver]) -> Waived:
     covered: list[list[str]] = [[] for _ in waivers]
     exceeded: list[list[str]] = [[] for _ in waivers]
-    sites, failing = list(result.sites), []
-    for position, site in enumerate(sites):
+    failing: list[Site] = []
+    reasons: dict[str | None, str] = {}
+    for site in sites:
         if site.bit_exact == site.compared:
             continue
         objections = {
@@ -30,9 +40,15 @@ def apply_waivers(result: Result, waivers: Sequence[Waiver]) -> Result:
                 exceeded[index].append(f"{site.site}: {objection}")
         else:
             covered[holding].append(site.site)
-            sites[position] = replace(site, waived=waivers[holding].reason)
-    waived = {name for names in covered for name in names}
-    findings = [replace(found, waived=waived.issuperset(found.sites or (found.site,))) for found in result.findings]
+            reasons[site.site] = waivers[holding].reason
+
+    def ruled(entry: Entry) -> Entry:
+        if entry.scope == "site" and entry.site in reasons:
+            return replace(entry.with_effect("waived"), text=reasons[entry.site])
+        if entry.scope == "tensors" and entry.finding and (not failing or reasons.keys() >= {*entry.finding.all_sites}):
+            return entry.with_effect("waived")
+        return entry
+
     uses = [
         WaiverUse(
             site=waiver.site,
@@ -45,13 +61,7 @@ def apply_waivers(result: Result, waivers: Sequence[Waiver]) -> Result:
         )
         for waiver, names, objections_made in zip(waivers, covered, exceeded, strict=True)
     ]
-    return replace(
-        result,
-        sites=tuple(sites),
-        findings=tuple(sorted(findings, key=lambda found: found.waived)),
-        waivers=tuple(uses),
-        tightest=tuple(bound for site in failing if (bound := _tightest(site))),
-    )
+    return Waived([*map(ruled, entries)], tuple(uses), tuple(filter(None, map(_tightest, failing))))
 
 
 def _beyond_waivers(site: Site) -> str | None:

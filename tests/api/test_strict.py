@@ -9,7 +9,8 @@ from tests.support import cli
 
 @pytest.fixture(scope="module")
 def warned(tmp_path_factory):
-    return dump_pair(tmp_path_factory.mktemp("warned"), "next-rounded-loop")[0]
+    """Without its loss, nothing shows whether the trainer recomputes its old log-probs."""
+    return dump_pair(tmp_path_factory.mktemp("warned"), "next-rounded-loop", loss=False)[0]
 
 
 def test_a_warning_passes_unless_strict(warned):
@@ -19,6 +20,12 @@ def test_a_warning_passes_unless_strict(warned):
     top = " ".join(lenient.out.splitlines()[:10])
     assert top.startswith("PARITY") and "Warnings: 1" in top and "rounded after it was scored" in top
     assert "Under --strict, a warning is a mismatch." in strict.out
+    assert [finding.cause for finding in compare(*warned, strict=True).findings] == ["rounded-after-scoring"]
+
+
+def test_an_accepted_warning_is_shown_and_passes_strict(warned):
+    result = compare(*warned, strict=True, accept="rounded-after-scoring")
+    assert (result.verdict, result.warnings, result.findings[0].accepted) == ("parity", (), True)
 
 
 def test_strict_passes_a_run_without_warnings(tmp_path):

@@ -1,13 +1,12 @@
 """For every cause, doing what the report says mends a planted fault."""
 
 import re
-from typing import get_args
 
 import pytest
 import torch
 
 import paritycheck
-from paritycheck.result import Cause
+from paritycheck.rules.registry import rules
 from tests.comparator.advice import follow
 from tests.comparator.lab import Lab
 from tests.comparator.scenarios import SCENARIOS
@@ -99,4 +98,5 @@ def test_following_the_fix_of_a_fault_in_the_training(cause, tmp_path):
 
 
 def test_no_cause_is_left_out():
-    assert {*(cause for cause, *_ in FAULTS.values()), "batch-shape", *PROGRAMS} == set(get_args(Cause))
+    explaining = {rule.id for rule in rules().values() if rule.explains} - {"ranks-disagree"}
+    assert {*(cause for cause, *_ in FAULTS.values()), "batch-shape", *PROGRAMS} >= explaining

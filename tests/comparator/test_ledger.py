@@ -21,6 +21,9 @@ def judged(*dumps, **options):
         held["row" if event.record.kind == "call" else "step"] += len(event.digests)
     for what in ("row", "step"):
         assert sum(entry.count for entry in result.ledger if entry.what == what) == held[what]
+    if any(entry.effect == "fault" for entry in result.ledger) and not options:
+        assert result.verdict == "mismatch" and result.failures and result.standing
+    assert result.verdict != "inconclusive" or result.doubts
     rows = result.rows
     assert rows.paired + rows.unpaired_train + rows.not_judged == sum(rows_by_disposition(result).values())
     return result
@@ -181,7 +184,7 @@ def test_a_spent_budget_excuses_no_captured_row(tmp_path, fault):
     result = run(tmp_path, cfg=None, epochs=6, fault=fault, when="i>0", capture={"budget": 400_000})
     assert (result.verdict, result.rows.left_out) == ("mismatch" if fault else "parity", 0)
     assert "where the budget stopped the capture" in result.stopped
-    assert any(warning.startswith("Capture stopped before the run did") for warning in result.warnings)
+    assert any(warning.startswith("budget: Capture stopped before the run did") for warning in result.warnings)
 
 
 @pytest.mark.parametrize(("fault", "same_noise"), [(None, False), (None, True), ("cond_roll", False)])
@@ -285,40 +288,44 @@ def test_a_healthy_pair_has_parity_and_no_warning(tmp_path, faults):
 def test_a_table_that_one_side_cut_into_rows(tmp_path, faults, verdict):
     result = judged(*dump_pair(tmp_path, faults)[0])
     assert ("pos_embed[1]" in result.coverage.incomparable) == (verdict == "parity")
-    # Another batch size may round otherwise, which depends on the CPU.
-    assert result.verdict == verdict or causes(result) == ["batch-shape"]
+    # Another batch size may round otherwise, which depends on the CPU. That is then all that differs.
+    if verdict == "parity" and causes(result) == ["batch-shape"]:
+        assert not any(site.site.startswith("pos_embed") for site in result.sites if site.fails)
+    else:
+        assert (result.verdict, causes(result)[:1]) == (verdict, ["padding"] * (verdict == "mismatch"))
 
 
-# ---- Warnings
+# ---- Bit-exact, and spoiled
 
-WARNINGS = {
-    "next-rounded-loop": "The next latent is rounded after it was scored",
-    "one-traj": "One trajectory is trained as 2 samples",
-    "autocast-cache": "The weights changed and the output did not: 40 train rows",
+SPOILED = {
+    "next-rounded-loop": ("rounded-after-scoring", "The next latent is rounded after it was scored"),
+    "one-traj": ("one-trajectory", "One trajectory is trained as 2 samples"),
+    "autocast-cache": ("stale-cache", "The weights changed and the output did not: 40 train rows"),
 }
 
 
-@pytest.mark.parametrize("fault", WARNINGS)
-def test_a_bit_exact_run_that_spoils_training_is_warned_of(tmp_path, fault):
+@pytest.mark.parametrize("fault", SPOILED)
+def test_a_bit_exact_run_that_spoils_training_is_a_mismatch_until_its_rule_is_accepted(tmp_path, fault):
     dumps, truth = dump_pair(tmp_path, fault)
-    result = judged(*dumps)
-    warning, *others = result.warnings
-    assert result.verdict == "parity" and warning.startswith(WARNINGS[fault])
-    # Copies of one trajectory with opposite advantages cancel, so their update is tiny too.
-    assert [other.partition(":")[0] for other in others] == ["update"] * (fault == "one-traj")
+    result, (rule, words) = judged(*dumps), SPOILED[fault]
+    (finding,) = result.findings
+    assert (result.verdict, finding.cause) == ("mismatch", rule) and finding.summary.startswith(words)
+    assert finding.places and result.tensors.bit_exact == result.tensors.compared
     if fault == "next-rounded-loop":
         clipped = sum(abs(gap) > 1e-4 for gap in truth["gaps"]) / len(truth["gaps"])
-        assert f"puts {clipped:.0%} of the samples" in warning
+        assert f"puts {clipped:.0%} of the samples" in finding.summary
+        assert judged(*dumps, clip_range=0.1).verdict == "parity"
     assert fault != "autocast-cache" or truth["kl"] == 0
+    accepted = judged(*dumps, accept=rule)
+    assert (accepted.verdict, accepted.failures, accepted.findings[0].accepted) == ("equivalent", (), True)
+    assert judged(*dumps, accept="clipped").verdict == "mismatch"
 
 
 @pytest.mark.parametrize("change", ["zero B", "zero B and half scale"])
 def test_another_scale_is_warned_of_while_b_is_zero(tmp_path, change):
     result = run(tmp_path, split=True, program=programs.with_model, change=change, side="rollout")
     assert result.verdict == "parity"
-    assert [warning[:37] for warning in result.warnings] == ["The LoRA scale is train 2, rollout 1 "] * (
-        "half" in change
-    )
+    assert ["scale is train 2, rollout 1 " in warning for warning in result.warnings] == [True] * ("half" in change)
 
 
 def test_training_some_samples_once_is_no_warning(tmp_path):

@@ -20,6 +20,15 @@ CFG_FAULTS = ["no_cfg", "neg_is_pos", "swap_cfg", "guidance"]
 STEP_FAULTS = ["next_roll", "noise_level", "lp_nan", "lp_offset", "lp_factor", "lp_sign"]
 # Above what fp32 arithmetic leaves in a log-prob near 1.
 FAULTY_GAP = 1e-5
+# The first finding that each fault must get.
+CAUSES = {
+    **dict.fromkeys(["t_round", "x_round", "x_scale", "cond_wrong"], "input-cast"),
+    **dict.fromkeys(["x_noise", "off_by_one", "cond_roll", "x_nan", "next_roll"], "input-value"),
+    **dict.fromkeys(CFG_FAULTS, "cfg"),
+    **dict.fromkeys(["lp_nan", "lp_offset", "lp_factor", "lp_sign"], "log-prob"),
+    "noise_level": "schedule",
+    "weights": "weight-value",
+}
 
 
 def draw(seed):
@@ -52,19 +61,45 @@ def draw(seed):
 
 
 def outcome(seed, folder):
-    """How the verdict stands to the truth, and the verdict."""
+    """How the verdict stands to the truth: "right", one of `limits`, or what is wrong."""
     options = draw(seed)
     dumps, gaps = dump_loop(folder, **options)
     try:
-        verdict = compare(*dumps).verdict
+        result = compare(*dumps)
+        verdict, causes = result.verdict, [finding.cause for finding in result.findings]
     except InputError:
-        verdict = "inconclusive"
-    if verdict == "inconclusive":
-        return "inconclusive", verdict
-    if verdict == "mismatch":
-        # A planted fault may change bits and leave the log-prob as it was.
-        return "right" if options.get("fault") else "false alarm", verdict
-    return "false pass" if any(not gap <= FAULTY_GAP for gap in _seen(gaps, dumps[-1], options)) else "right", verdict
+        verdict, causes = "inconclusive", []
+    fault, moved = options.get("fault"), any(not gap <= FAULTY_GAP for gap in _seen(gaps, dumps[-1], options))
+    if verdict == "mismatch" and not fault:
+        return "false alarm"
+    if verdict == "parity":
+        return "false pass" if moved else HARMLESS if fault else "right"
+    if verdict == "mismatch" and causes[0] == CAUSES[fault]:
+        return "right"
+    seen = causes[0] if verdict == "mismatch" else verdict
+    return next((reason for reason, outcomes in limits(options, dumps).items() if seen in outcomes), f"wrong: {seen}")
+
+
+HARMLESS = "the fault changes nothing in the part that was captured"
+
+
+def limits(options, dumps):
+    """What the dumps of this loop cannot show, each with the first findings or the verdict that it gets instead."""
+    fault, found = options.get("fault") or "", {}
+    calls = [event.record for event in open_dump(dumps[-1]).folders[0].events if event.record.kind == "call"]
+    if any(folder.capped for dump in dumps for folder in open_dump(dump).folders) and sum(c.grad for c in calls) < 2:
+        found["the budget ends the capture before one whole pass with grad"] = {"inconclusive"}
+    trained = options["steps"] or range(4)
+    everywhere = not options.get("when") or all(eval(options["when"], {"b": 1, "i": i, "e": 0}) for i in trained)
+    if fault in ("x_nan", "x_noise") and everywhere:
+        found["no trained latent is left that could pair"] = {"inconclusive", "gradient"}
+    if fault in ("guidance", "swap_cfg", *STEP_FAULTS) and not options["tapped"]:
+        found["with neither step recorded, a wrong step and wrong old log-probs move the ratio alike"] = {
+            "old-log-prob",
+            "schedule",
+            *["gradient"] * (fault == "lp_nan"),
+        }
+    return found
 
 
 def _seen(gaps, dump, options):
@@ -80,20 +115,16 @@ def _seen(gaps, dump, options):
 
 
 @pytest.mark.parametrize("seed", [*range(30), *(pytest.param(n, marks=pytest.mark.extended) for n in range(30, 150))])
-def test_the_verdict_agrees_with_the_loops_own_gap(seed, tmp_path):
-    how, _ = outcome(seed, tmp_path)
-    options = draw(seed)
-    # A budget may end the capture before the training, and a fault in every latent leaves nothing to pair.
-    may_be_open = "capture" in options or options.get("fault")
-    assert how == "right" or (how == "inconclusive" and may_be_open), options
+def test_a_fault_is_named_and_a_healthy_loop_passes(seed, tmp_path):
+    assert not outcome(seed, tmp_path).startswith(("false", "wrong")), draw(seed)
 
 
 if __name__ == "__main__":
     first, counts = int(sys.argv[2]) if sys.argv[2:] else 0, Counter()
     for seed in range(first, first + int(sys.argv[1])):
         with tempfile.TemporaryDirectory() as scratch:
-            how, verdict = outcome(seed, Path(scratch))
-        counts[how, verdict, "with a fault" if draw(seed).get("fault") else "healthy"] += 1
+            how = outcome(seed, Path(scratch))
+        counts["with a fault" if draw(seed).get("fault") else "healthy", how] += 1
         if how != "right":
             print(seed, how, draw(seed), flush=True)
-    print(*(f"{count} {', '.join(kind)}" for kind, count in sorted(counts.items())), sep="\n")
+    print(*(f"{count} {': '.join(kind)}" for kind, count in sorted(counts.items())), sep="\n")

@@ -61,6 +61,7 @@ class Options:
     tokens: int = 144
     epochs: int = 1
     rate: float = 1e-2
+    clip: float | None = None
     rows: float = 1.0
     seed: int = 0
 
@@ -179,7 +180,9 @@ def objective(o, new, old, mean):
         old, advantage = old * real, advantage * real
     ratio = torch.exp((new - old) * 0.5 + 0.01 if o.loss == "guard" else new - old)
     advantage = advantage * 0 if o.loss == "no-advantage" else advantage
-    loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - 1e-4, 1 + 2e-4)).mean()
+    # The sampler rounds its latents after it has scored them, and a healthy range leaves room for that.
+    clip = o.clip or (1e-4 if o.dtype == "float32" else 1e-2)
+    loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - clip, 1 + 2 * clip)).mean()
     reference = old + 0.05
     extra = {
         "kl-of-means": lambda: 3 * (mean - 0.9 * mean.detach()).square().mean(),

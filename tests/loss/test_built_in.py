@@ -3,7 +3,7 @@
 import pytest
 
 from tests.loss.test_ratio import causes, said
-from tests.loss.test_updates import warned
+from tests.loss.test_updates import failed, warned
 from tests.paired.conftest import bench  # noqa: F401
 from tests.support import ROOT
 
@@ -37,9 +37,10 @@ def test_a_wrong_noise_level(compare):
 
 
 def test_a_detached_path(compare):
-    assert warned(compare("train.plugin=tests.loss.plants:detached", "seed=4"), "blocks.1.attn.to_v.lora_B")
+    result = compare("train.plugin=tests.loss.plants:detached", "seed=4")
+    assert failed(result, "untrained-weights", "blocks.1.attn.to_v.lora_B"), said(result)
 
 
 def test_master_weights_in_bf16(compare):
     result = compare("train.master_dtype=bf16", "train.learning_rate=1e-5", "rollout.count=2", "seed=5")
-    assert warned(result, "round away in the bf16 master weights"), said(result)
+    assert failed(result, "lost-update", "round away in the bf16 master weights"), said(result)

@@ -18,8 +18,8 @@ def test_an_engine_and_a_trainer_in_bf16(tmp_path, fault, expected):
 
 def test_a_latent_that_is_rounded_after_it_was_scored_shows_in_the_real_ratio(tmp_path):
     result = paritycheck.compare(*dump_pair(tmp_path, "next-rounded-loop", tapped=False)[0])
-    assert result.verdict == "parity" and result.loss.ratio.clipfrac > 0.1
-    assert any("The loss clips" in warning for warning in result.warnings)
+    assert (result.verdict, causes(result)) == ("mismatch", ["rounded-after-scoring"])
+    assert result.loss.ratio.clipfrac > 0.1
 
 
 def test_a_log_prob_that_is_nan(tmp_path):

@@ -16,6 +16,26 @@ def warned(result, words):
     return any(words in warning for warning in result.warnings)
 
 
+def failed(result, rule, words):
+    return result.verdict == "mismatch" and any(one.cause == rule and words in one.summary for one in result.findings)
+
+
+class Kahan(torch.optim.Optimizer):
+    """Sign descent that carries what rounding loses into the next step."""
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            owed = self.state[weight].setdefault("owed", torch.zeros_like(weight))
+            owed -= self.param_groups[0]["lr"] * weight.grad.sign()
+            before = weight.clone()
+            weight += owed
+            owed -= weight - before
+
+
 def updating(scale=1.0, before_step=lambda model: None):
     def update(model, optimizer, losses):
         for loss in losses:
@@ -73,21 +93,36 @@ def test_a_step_that_gradscaler_skips_is_no_fault_and_its_scale_is_no_part_of_th
 
 def test_weights_behind_a_detach(judge):
     result = judge(fault="detached")
-    assert result.verdict == "parity" and warned(result, "2 of 10 trained weights had no gradient")
-    assert warned(result, "blocks.0.gate.weight, blocks.0.gate.bias.")
+    assert failed(result, "untrained-weights", "2 of 10 trained weights had no gradient")
+    assert failed(result, "untrained-weights", "blocks.0.gate.weight, blocks.0.gate.bias.")
+    assert result.findings[0].site == "blocks.0.gate" and "lab.py" in result.findings[0].places[0].location
+
+
+@pytest.mark.parametrize("unused", ["never runs", "ends in the last block"])
+def test_weights_that_the_output_may_have_no_use_for_get_a_warning(judge, unused):
+    def prepare(model):
+        if unused == "never runs":
+            model.spare = torch.nn.Linear(2, 2)
+        else:
+            model.blocks[1].detached = True
+
+    result = judge(prepare=prepare)
+    assert result.verdict == "parity" and warned(result, "Either the output has no use for their layers")
 
 
 def test_an_optimizer_that_never_sees_a_gradient(judge):
-    assert warned(judge(update=updating(before_step=lambda model: model.zero_grad())), "no weight had one")
-    assert not judge(loss="no-advantage").warnings
+    assert failed(judge(update=updating(before_step=lambda model: model.zero_grad())), "no-gradient", "no weight had")
+    result = judge(loss="no-advantage")
+    assert (result.verdict, result.warnings) == ("parity", ())
 
 
 @pytest.mark.parametrize(
-    ("scale", "words"), [(2.0**-10, "underflows to zero in fp16"), (2.0**-30, "no weight had one")]
+    ("scale", "rule", "words"), [(2.0**-10, "underflow", "to zero in fp16"), (2.0**-30, "no-gradient", "no weight had")]
 )
-def test_underflow_in_fp16(judge, scale, words):
-    assert warned(judge(dtype="float16", update=updating(scale)), words)
-    assert not warned(judge(dtype="float16", update=updating(1024)), "gradient")
+def test_underflow_in_fp16(judge, scale, rule, words):
+    assert failed(judge(dtype="float16", update=updating(scale)), rule, words)
+    result = judge(dtype="float16", update=updating(1024))
+    assert (result.verdict, result.warnings) == ("parity", ())
 
 
 def test_weights_behind_a_matrix_of_zeros_are_excused_until_it_has_moved(judge):
@@ -113,12 +148,26 @@ def test_loras_a_and_the_last_blocks_text_layers_are_rightly_without_gradient(tm
 def test_updates_that_round_away_in_bf16_master_weights(judge):
     options = {"dtype": "bfloat16", "rate": 1e-5}
     result = judge(master="bfloat16", **options)
-    assert warned(result, "updates round away in the bf16 master weights") and result.loss.updates[0].changed < 0.1
+    assert (
+        failed(result, "lost-update", "round away in the bf16 master weights") and result.loss.updates[0].changed < 0.1
+    )
     result = judge(**options)
     assert not warned(result, "round away")
     assert result.loss.updates[0].changed == 1 and 0.01 < result.loss.updates[0].changed_in["bfloat16"] < 0.1
     assert not warned(judge(master="bfloat16", dtype="bfloat16"), "round away")
     assert warned(judge(dtype="bfloat16", rate=1e-7), "round away in bf16, in which the weights are used")
+
+
+@pytest.mark.parametrize("reading", ["Kahan sums", "still warming up"])
+def test_updates_that_round_away_for_a_reason_that_may_be_healthy(judge, reading):
+    def warming_up(weights):
+        optimizer = torch.optim.AdamW(weights, lr=1e-2)
+        torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1e-3)
+        return optimizer
+
+    optimizer = warming_up if "warming" in reading else lambda weights: Kahan(weights, 1e-5)
+    result = judge(master="bfloat16", dtype="bfloat16", optimizer=optimizer)
+    assert result.verdict == "parity" and warned(result, reading), said(result)
 
 
 def test_a_rate_that_warms_up_from_zero(judge):

@@ -64,7 +64,9 @@ def test_the_pytest_fixture_takes_it(dump, assert_parity):
     [
         ("--accept roundng", "The nearest is 'rounding'"),
         ("--accept unknown", "would let any fault pass"),
-        ("--accept log-prob", "the training is wrong"),
+        ("--accept input-value", "Bound the difference with a waiver"),
+        ("--accept weight-value", "Bound the difference with a waiver"),
+        ("--accept cut-short", "what was not checked cannot be let pass"),
         ("--model a:B", "Add --accept rounding"),
         ("--accept rounding --model Flux", "Give MODULE:CLASS"),
         ("--accept rounding --model nowhere:Model", "No module named 'nowhere'"),

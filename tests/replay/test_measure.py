@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
+from paritycheck.measure.limits import unit_of
 from paritycheck.replay.forward.measure import measure
-from paritycheck.replay.readings import unit_of
 
 FREQUENCIES = {
     "exp": lambda share: torch.exp(-math.log(10000) * share),

@@ -8,7 +8,7 @@ import pytest
 import paritycheck
 from paritycheck.result.log_probs import LogProb
 from paritycheck.result.standards import Departure
-from paritycheck.standards.check import _portable_failures
+from paritycheck.standards.check import portable_failures
 from paritycheck.standards.observation import log_prob_bound, portable_part
 from paritycheck.standards.provenance import class_in
 from tests.standards.runs import write_run
@@ -166,8 +166,8 @@ def test_the_log_prob_bound_holds_when_the_rounding_errors_are_drawn_again(sampl
 )
 def test_the_log_prob_bound_fails_a_gap_of_another_order(run, recorded, now, fails):
     result = paritycheck.compare(run())
-    wanted = portable_part(replace(result, log_prob=gap(recorded, 8)))
-    assert bool(list(_portable_failures(wanted, replace(result, log_prob=gap(now, 8))))) == fails
+    wanted = portable_part(replace(result, log_prob=gap(recorded, 8)), "parity")
+    assert bool(list(portable_failures(wanted, replace(result, log_prob=gap(now, 8)), in_doubt=False))) == fails
 
 
 def test_a_gpu_class_recorded_without_cuda_is_still_found():

@@ -7,9 +7,11 @@ import pytest
 
 import paritycheck
 from paritycheck.numerics.distances import measure
-from paritycheck.result import Result, Site, Tensors
+from paritycheck.result import Site
+from paritycheck.rules.forward.unequal import unequal_sites
 from paritycheck.standards.format import Waiver
-from paritycheck.standards.waivers import apply_waivers
+from paritycheck.standards.waivers import waive
+from paritycheck.verdict import verdict
 from tests.support import cli, nudged, pair, write
 
 X = np.array([1.1, 2.2, 4.0], np.float32)
@@ -58,10 +60,11 @@ def test_a_waiver_lifts_neither_another_site_nor_a_missing_tensor(tmp_path):
 def test_a_bound_needs_the_values_of_every_unequal_tensor():
     site = Site(site="a", compared=2, bit_exact=0, difference=measure(nudged(X), X))
     waivers = [Waiver(site="*", reason="known", max_ulps=5)]
-    result = apply_waivers(Result(tensors=Tensors(compared=2), sites=(site,)), waivers)
-    assert (result.verdict, result.tightest) == ("mismatch", ())
-    assert "--values all" in result.waivers[0].exceeded[0]
-    assert apply_waivers(replace(result, sites=(replace(site, bit_exact=1),)), waivers).verdict == "parity"
+    waived = waive(unequal_sites([site]), [site], waivers)
+    assert (verdict(waived.entries), waived.tightest) == ("mismatch", ())
+    assert "--values all" in waived.uses[0].exceeded[0]
+    site = replace(site, bit_exact=1)
+    assert verdict(waive(unequal_sites([site]), [site], waivers).entries) == "parity"
 
 
 @pytest.mark.parametrize("sites", [1, 2])

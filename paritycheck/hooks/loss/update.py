@@ -26,6 +26,7 @@ class _Weight:
     tensor: Tensor
     part: Part
     rate: float | None
+    full_rate: float | None
 
     def elements(self, tensor: Tensor | None) -> Tensor | None:
         """The part's elements, of the weight or of its gradient."""
@@ -36,15 +37,22 @@ class _Weight:
         return flat if self.part.span is None else flat[self.part.span]
 
 
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, float | int | Tensor) and math.isfinite(value) else None
+
+
+def _is_plain(optimizer: Any) -> bool:
+    return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+
+
 def _weights(optimizer: Any, names: Names, rank: int) -> Iterator[_Weight]:
     for group in optimizer.param_groups:
-        rate = float(group["lr"]) if isinstance(group.get("lr"), float | int | Tensor) else None
+        rates = _number(group.get("lr")), _number(group.get("max_lr", group.get("initial_lr")))
         for tensor in group["params"]:
             local = plain(tensor)
             trained = tensor.requires_grad or tensor.grad is not None
             if trained and local is not None and local.is_floating_point() and local.numel() and has_memory(local):
-                finite_rate = rate if rate is not None and math.isfinite(rate) else None
-                yield from (_Weight(tensor, part, finite_rate) for part in parts_of(tensor, local, names, rank))
+                yield from (_Weight(tensor, part, *rates) for part in parts_of(tensor, local, names, rank))
 
 
 def _sample(elements: Tensor) -> Tensor:
@@ -146,7 +154,7 @@ class Step:
         )
         pulled, filled = per_weight(self._pulled), per_weight(before != 0)
         squares, old, new = per_weight((after - before).double().square()), before.numpy(), after.numpy()
-        records = []
+        records, plain_optimizer = [], _is_plain(self.optimizer)
         for index, weight in enumerate(self.weights):
             part, span = weight.part, slice(starts[index], starts[index + 1])
             gradient, norm, total = self._gradients[index] or (None, 0.0, 0.0)
@@ -163,6 +171,8 @@ class Step:
                     norm=norm,
                     total=total,
                     rate=weight.rate,
+                    full_rate=weight.full_rate,
+                    plain_optimizer=plain_optimizer,
                     before=f"{digest_array(old[span]):016x}",
                     after=f"{digest_array(new[span]):016x}",
                     was_zero=not filled[index],

@@ -7,7 +7,7 @@ from typing import Literal
 
 from paritycheck.dump.reader import Event
 from paritycheck.pairing.stage import Pairing
-from paritycheck.result import Effect, LedgerEntry
+from paritycheck.result import LedgerEntry
 from paritycheck.run.dispositions import Disposition
 from paritycheck.run.ranks import Sharded
 from paritycheck.run.rows import DumpRow
@@ -19,8 +19,10 @@ What = Literal["row", "step", "site"]
 class Ledger:
     entries: tuple[LedgerEntry, ...]
 
-    def reasons(self, effect: Effect) -> tuple[str, ...]:
-        return tuple(entry.evidence for entry in self.entries if entry.effect == effect)
+    def reason(self, disposition: Disposition, side: str | None = None) -> str | None:
+        """The sentence that counts the rows or steps with this fault."""
+        lines = (entry for entry in self.entries if entry.disposition == disposition.key and side in (None, entry.side))
+        return next((entry.evidence for entry in lines), None)
 
     def count(self, what: What, *dispositions: Disposition, side: str | None = None) -> int:
         keys = [disposition.key for disposition in dispositions]
@@ -29,10 +31,6 @@ class Ledger:
             for entry in self.entries
             if entry.what == what and entry.disposition in keys and side in (None, entry.side)
         )
-
-
-def capture_entry(disposition: str, effect: Effect, evidence: str) -> LedgerEntry:
-    return LedgerEntry(side=None, what="capture", disposition=disposition, effect=effect, count=1, evidence=evidence)
 
 
 def entries(side: str, what: What, counts: Mapping[Disposition, int]) -> Iterator[LedgerEntry]:
@@ -76,7 +74,7 @@ def _parts(event: Event) -> Iterator[Event]:
 def _captured(pairing: Pairing) -> Iterator[tuple[str, Event, Disposition | None]]:
     """Every call and step under its side's name, with its disposition where it was never up for pairing."""
     compared = {event for both in pairing.task.events for events in both for event in events}
-    for place, sides in enumerate(pairing.split):
+    for place, sides in enumerate(pairing.run.split):
         for side, events in sides.events.items():
             name = side if pairing.training else pairing.sides[place]
             yield from ((name, event, None if event in compared else Disposition.OTHER_SIDE) for event in events)

@@ -17,9 +17,10 @@ from paritycheck.run.rows import DumpRow, Pair
 _OUTPUTS_READ = 256
 
 
-def row_dispositions(matching: Matching, incomplete: bool) -> dict[DumpRow, Disposition]:
-    """`incomplete` says that the dumps lack a part of the run, where a partner or a branch could be."""
+def row_dispositions(matching: Matching) -> dict[DumpRow, Disposition]:
     pairing, partners = matching.pairing, matching.pairing.partners
+    # A partner or a branch could be in a part of the run that the dumps lack.
+    incomplete = bool(pairing.run.gaps)
     found = dict.fromkeys(pairing.rows[1], Disposition.UNTRAINED) | partners.set_aside
     for group in (group for group in matching.groups if not group.plan.inputs_only):
         disposition = Disposition.JUDGED if OUTPUT in group.plan.sites else Disposition.NO_OUTPUT
@@ -28,9 +29,9 @@ def row_dispositions(matching: Matching, incomplete: bool) -> dict[DumpRow, Disp
     found |= dict.fromkeys((pair.recorded[0] for pair in matching.unsettled), Disposition.ORDER_IN_DOUBT)
     found |= dict.fromkeys((pair.recorded[0] for pair in _not_finite(matching)), Disposition.NOT_FINITE)
     lone = [*(row for row, _ in partners.unpaired), *partners.unpaired_right]
-    found |= dict.fromkeys(
-        lone, Disposition.UNPAIRED if matching.pairs and not incomplete else Disposition.PARTNER_IN_DOUBT
-    )
+    # Two dumps in which no row pairs may be of different runs.
+    related = bool(matching.pairs) or pairing.run.is_window
+    found |= dict.fromkeys(lone, Disposition.UNPAIRED if related and not incomplete else Disposition.PARTNER_IN_DOUBT)
     found |= dict.fromkeys((row for _, row in partners.disagreeing), Disposition.REPLICAS_DISAGREE)
     if matching.pairs and not any(pair.left.record.grad for pair in matching.pairs):
         strays = [row for row, disposition in partners.set_aside.items() if disposition is Disposition.STRAY]
@@ -39,7 +40,7 @@ def row_dispositions(matching: Matching, incomplete: bool) -> dict[DumpRow, Disp
 
 
 def _missing_branches(matching: Matching, incomplete: bool) -> Iterator[tuple[DumpRow, Disposition]]:
-    endings = [ending for sides in matching.pairing.split for ending in sides.dump.endings]
+    endings = [ending for sides in matching.pairing.run.split for ending in sides.dump.endings]
     finished = {name for ending in endings if outcome(ending) == "finished" for name in ending.folders}
     for pair, _ in matching.pairing.partners.missing_branches:
         call = pair.left.event

@@ -16,7 +16,7 @@ from paritycheck.run.dispositions import Disposition
 
 def coverage(matching: Matching, step_pairs: Sequence[StepPair]) -> Coverage:
     plans = {group.plan: group.pairs[0] for group in matching.groups}
-    events = [row.event for pair in plans.values() for row in (pair.left, pair.right)]
+    events = [row.event for pair in plans.values() for row in pair]
     sharded = dict.fromkeys(site for event in events if isinstance(event, Assembled) for site in event.unjoined)
     one_sided: tuple[list[str], list[str]] = ([], [])
     for side, sites in enumerate(one_sided):

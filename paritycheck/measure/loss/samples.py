@@ -11,14 +11,15 @@ import numpy as np
 from paritycheck.dump.loss import Ratio, Residual
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.dump.sites import OUTPUT
-from paritycheck.measure import transitions
-from paritycheck.measure.case import Case
+from paritycheck.measure.judgement import Judgement
+from paritycheck.measure.limits import roundoff
+from paritycheck.measure.loss import errors
 from paritycheck.measure.loss.placing import Place, Placing, placings
-from paritycheck.measure.transitions import Transition, log_prob_of, rms, roundoff, squeezed
+from paritycheck.measure.transitions import Draw, Transition, draw_of, rms, sampled, squeezed
 from paritycheck.numerics.dtypes import widen
 from paritycheck.pairing.samples import Step
 from paritycheck.pairing.steps import StepPair, steps_by_row
-from paritycheck.run.rows import DumpRow, Pair
+from paritycheck.run.rows import Class, DumpRow, Pair
 
 # What fp32 arithmetic in another order does to a log-prob, and to a sine.
 _LOG_PROB_FLOOR, _SINE_FLOOR = 3e-5, 1e-4
@@ -93,6 +94,13 @@ class Sample:
         return self.sine is not None and not self.sine <= self.allowed_sine
 
     @property
+    def draw(self) -> Draw:
+        """For a sample that has a sine."""
+        drawn = draw_of(self.step) if self.step else None
+        assert drawn is not None
+        return drawn
+
+    @property
     def step_index(self) -> int:
         return self.pairs[0].step
 
@@ -108,26 +116,26 @@ def sine_between(residual: np.ndarray, noise: np.ndarray) -> float | None:
 class Reader:
     """Makes the samples of a run's ratios."""
 
-    def __init__(self, case: Case) -> None:
-        matching = case.judgement.matching
+    def __init__(self, judgement: Judgement) -> None:
+        matching = judgement.matching
         pairing, partners = matching.pairing, matching.pairing.partners
         self._pairs: dict[tuple[Folder, int, int], Pair] = {}
-        self._classes: dict[DumpRow, int] = {}
-        self._of_class: dict[int, Pair] = {}
+        self._classes: dict[DumpRow, Class] = {}
+        self._of_class: dict[Class, Pair] = {}
         for pair in matching.pairs:
             row = pair.recorded[0]
             self._pairs[row.event.folder, row.record.seq, row.position] = pair
-            if self._of_class.setdefault(id(pair.members), pair) is pair:
-                self._classes |= dict.fromkeys(pair.members, id(pair.members))
+            if self._of_class.setdefault(pair.members, pair) is pair:
+                self._classes |= dict.fromkeys(pair.members, pair.members)
         self._tapped: dict[DumpRow, list[StepPair]] = defaultdict(list)
-        for step_pair in case.judgement.step_pairs:
+        for step_pair in judgement.step_pairs:
             for row in step_pair.left.rows:
                 self._tapped[row].append(step_pair)
         self._steps = steps_by_row(pairing.steps[1])
-        self._latent_unit = transitions.latent_roundoff(pairing.rows[1])
+        self._latent_unit = errors.latent_roundoff(pairing.rows[1])
         self._transitions = lru_cache(maxsize=256)(self._transitions_of)
         self._events: dict[Folder, dict[int, Event]] = {}
-        self.outputs_are_equal = all(map(transitions.outputs_are_equal, matching.pairs))
+        self.outputs_are_equal = all(map(errors.outputs_are_equal, matching.pairs))
         self._is_replayed_whole = not (partners.missing_branches or partners.unpaired)
 
     def samples(self, folder: Folder, ratio: Ratio, update: int) -> list[Sample] | None:
@@ -172,14 +180,14 @@ class Reader:
         unit = roundoff(sample.ratio.dtype)
         tapped = [pair for pair in self._tapped.get(sample.pairs[0].recorded[0], ()) if pair.left.event.record.grad]
         for pair in tapped:
-            new, old = log_prob_of(pair.left), log_prob_of(pair.right)
+            new, old = Transition(pair.left).sample_log_prob, Transition(pair.right).sample_log_prob
             if new is not None and old is not None:
                 tolerance = 8 * unit * (1 + abs(new) + abs(old))
                 return replace(sample, step=pair.right, old=old, new=new, tolerance=_finite(tolerance))
         # A tapped step that differs has a finding of its own.
         if any(pair.unequal for pair in tapped) or not self._is_replayed_whole:
             return sample
-        drawn = _likeliest(sample, *self._transitions(min((id(p.members) for p in sample.pairs), key=self._class_size)))
+        drawn = _likeliest(sample, *self._transitions(min((p.members for p in sample.pairs), key=len)))
         found = [judged for one in drawn if (judged := self._against(sample, one)) is not None]
         if found:
             # Samples with shared noise have equal inputs at the first step, and only the noise drawn tells them apart.
@@ -191,34 +199,33 @@ class Reader:
         scale = 1 if sample.ratio.averaged else math.prod(sample.pairs[0].left.latent.shape)
         return replace(sample, tolerance=scale * (sample.tolerance + _LOG_PROB_FLOOR + 32 * unit))
 
-    def _class_size(self, members: int) -> int:
-        return len(self._of_class[members].members)
-
-    def _transitions_of(self, members: int) -> tuple[list[Transition], np.ndarray]:
+    def _transitions_of(self, members: Class) -> tuple[list[Draw], np.ndarray]:
         """The steps that followed a class of rows, and the direction of each one's noise."""
-        steps = dict.fromkeys(step for row in self._of_class[members].members for step in self._steps.get(row, ()))
-        drawn = [found for step in steps if (found := transitions.transition(step)) is not None]
-        drawn = [one for one in drawn if one.shape == drawn[0].shape]
+        steps = dict.fromkeys(step for row in members for step in self._steps.get(row, ()))
+        drawn = [found for step in steps if (found := draw_of(step)) is not None]
+        drawn = [one for one in drawn if one.transition.shape == drawn[0].transition.shape]
         return drawn, np.nan_to_num([one.noise / np.linalg.norm(one.noise) for one in drawn])
 
-    def _against(self, sample: Sample, drawn: Transition) -> Sample | None:
-        own = {id(pair.members): pair for pair in sample.pairs}
+    def _against(self, sample: Sample, drawn: Draw) -> Sample | None:
+        own = {pair.members: pair for pair in sample.pairs}
         # A branch that the trainer ran without grad is in no graph, and is judged all the same.
-        classes = [self._classes.get(row, 0) for row in drawn.step.rows]
-        if 0 in classes:
+        classes = [self._classes[row] for row in drawn.transition.step.rows if row in self._classes]
+        if len(classes) < len(drawn.transition.step.rows):
             return None
-        error = transitions.mean_error(drawn, [own.get(c) or self._of_class[c] for c in classes], self._latent_unit)
+        error = errors.mean_error(drawn, [own.get(c) or self._of_class[c] for c in classes], self._latent_unit)
         if error is None:
             return None
         noise = rms(drawn.noise)
         noiseless = noise <= self._latent_unit * rms(drawn.following)
-        sample = replace(sample, step=drawn.step, old=drawn.log_prob, noiseless=noiseless)
-        if noiseless or drawn.is_unnormalised or error < _DROWNED * noise:
-            tolerance = transitions.log_prob_error(error, noise, drawn.size, noiseless or drawn.is_unnormalised)
+        sample = replace(sample, step=drawn.transition.step, old=drawn.transition.sample_log_prob, noiseless=noiseless)
+        if noiseless or drawn.transition.is_unnormalised or error < _DROWNED * noise:
+            tolerance = errors.log_prob_error(
+                error, noise, drawn.transition.size, noiseless or drawn.transition.is_unnormalised
+            )
             sample = replace(sample, tolerance=tolerance)
         if error >= _DROWNED * noise:
             return sample
-        alike = [row for row in sample.residuals if squeezed(row.residual.shape[1:]) == drawn.shape]
+        alike = [row for row in sample.residuals if squeezed(row.residual.shape[1:]) == drawn.transition.shape]
         sines = [(sine, row) for row in alike if (sine := sine_between(row.values, drawn.noise)) is not None]
         if not sines:
             return sample
@@ -232,16 +239,18 @@ class Reader:
         noises = [math.sqrt(each.mean_square) for each in sample.residuals if each.residual.unscaled]
         noise = min(noises, default=_FAINTEST_NOISE * latent)
         size = min([size, *(each.residual.row_size for each in sample.residuals)])
-        values = None if output is None else transitions.sampled(output, math.prod(output.shape))
+        values = None if output is None else sampled(output, math.prod(output.shape))
         error = self._latent_unit * (latent + noise)
         error += 2 * roundoff(output.dtype if output else "") * (latent if values is None else rms(values))
-        return transitions.log_prob_error(error, noise, size, None) if error < _DROWNED * noise else None
+        return errors.log_prob_error(error, noise, size, None) if error < _DROWNED * noise else None
 
 
-def _likeliest(sample: Sample, drawn: list[Transition], directions: np.ndarray) -> list[Transition]:
+def _likeliest(sample: Sample, drawn: list[Draw], directions: np.ndarray) -> list[Draw]:
     """Of many steps from one latent, the few whose noise is nearest to the sample's residual."""
     rows = [
-        row.values for row in sample.residuals if len(drawn) > _CANDIDATES and row.residual.row_size == drawn[0].size
+        row.values
+        for row in sample.residuals
+        if len(drawn) > _CANDIDATES and row.residual.row_size == drawn[0].transition.size
     ]
     if not rows:
         return drawn[:_CANDIDATES]
@@ -269,7 +278,7 @@ def _in_any_order(samples: list[Sample]) -> list[Sample]:
     rows = [sample.residuals[0] for sample in samples if sample.sine is not None]
     moved = []
     for sample in samples:
-        drawn = transitions.transition(sample.step) if sample.step and sample.is_askew else None
+        drawn = sample.draw if sample.is_askew else None
         sines = [(sine_between(row.values, drawn.noise), row) for row in rows] if drawn else []
         fitting = next(((sine, row) for sine, row in sines if sine is not None and sine <= sample.allowed_sine), None)
         if sample.is_askew and fitting is None:

@@ -1,24 +1,23 @@
-"""What a cause is asked to explain. A cause answers for the kinds of symptom that it knows, and passes on the rest."""
+"""What a rule is asked to explain. A rule answers for the kinds of symptom that it knows, and passes on the rest."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from paritycheck.dump.sites import lies_in
-from paritycheck.measure.case import compute_dtype, load_both, within_rounding
-from paritycheck.measure.gaps import Unexplained
+from paritycheck.measure.case import load_both
+from paritycheck.measure.dtypes import compute_dtype
+from paritycheck.measure.limits import within_rounding
 from paritycheck.measure.modules.roots import Root
 from paritycheck.measure.modules.views import ModulePair, View
 from paritycheck.numerics.devices import Product, reduced_products
-from paritycheck.pairing.index import Match
 from paritycheck.pairing.steps import StepPair
-from paritycheck.run.rows import DumpRow, Pair
+from paritycheck.run.rows import DumpRow
 
 
 class Symptom:
-    """Something that differs, or that is missing."""
+    """Something that differs."""
 
 
 @dataclass(frozen=True)
@@ -109,46 +108,3 @@ class UnequalStep(Symptom):
     site: str
     # The DiT outputs that fed the step are equal.
     outputs_equal: bool
-
-
-@dataclass(frozen=True)
-class MissingBranches(Symptom):
-    # Judged pairs, each with a branch that the engine ran for its sample and the trainer did not.
-    missing: Sequence[tuple[Pair, DumpRow]]
-
-
-@dataclass(frozen=True)
-class AmbiguousRows(Symptom):
-    """Rows whose latent is known, with several possible partners and the cond of none."""
-
-    rows: Sequence[tuple[DumpRow, Match]]
-
-
-@dataclass(frozen=True)
-class UnpairedRows(Symptom):
-    side: int
-    rows: Sequence[DumpRow]
-
-
-@dataclass(frozen=True)
-class NothingPaired(Symptom):
-    """That alone is no fault, since some trainers noise their latents afresh."""
-
-    rows: Sequence[DumpRow]
-
-
-@dataclass(frozen=True)
-class OtherStepSettings(Symptom):
-    step: StepPair
-
-
-@dataclass(frozen=True)
-class LogProbGaps(Symptom):
-    gaps: Sequence[Unexplained]
-
-
-@dataclass(frozen=True)
-class ReplicasDisagree(Symptom):
-    """Rollout rows that nothing trained, with equal inputs and unequal outputs."""
-
-    rows: Sequence[tuple[DumpRow, DumpRow]]

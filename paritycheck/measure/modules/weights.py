@@ -6,7 +6,7 @@ from paritycheck.dump.schema import Weight
 from paritycheck.measure.modules.roots import MODEL
 from paritycheck.measure.modules.views import Half, ModulePair
 from paritycheck.numerics.dtypes import is_float
-from paritycheck.result import Cause, Finding
+from paritycheck.result import Finding
 
 
 def used_as(half: Half, name: str) -> tuple[str, str | None]:
@@ -42,7 +42,7 @@ def first_that_matters(unit: ModulePair, names: Iterable[str]) -> str | None:
 
 
 def weight_finding(
-    cause: Cause, unit: ModulePair, name: str, summary: str, fix: str, confirmed: bool, evidence: Iterable[str] = ()
+    cause: str, unit: ModulePair, name: str, summary: str, fix: str, confirmed: bool, evidence: Iterable[str] = ()
 ) -> Finding:
     ranks = unit.left.weights[name].ranks or unit.right.weights[name].ranks
     return Finding(

@@ -18,7 +18,7 @@ from paritycheck.paired.children import Child, child, common_environment
 from paritycheck.paired.engine.omni_sampler import OFFLINE
 from paritycheck.paired.engine.sglang_plugin import ENGINE_VARIABLE
 from paritycheck.paired.mailbox import START, EngineStart, Job, post, receive
-from paritycheck.paired.model import model_folder
+from paritycheck.paired.recipe.model import model_folder
 from paritycheck.paired.recipe.schema import Recipe
 
 LOGS = "logs"

@@ -17,7 +17,7 @@ from paritycheck.paired.children import end_with_parent
 from paritycheck.paired.engine.omni_sampler import OmniSampler
 from paritycheck.paired.engine.sglang_sampler import SglangSampler
 from paritycheck.paired.mailbox import READY, START, EngineStart, Job, Trajectory, post, receive
-from paritycheck.paired.model import dit_names, replay_of
+from paritycheck.paired.recipe.model import dit_names, replay_of
 from paritycheck.paired.recipe.schema import Recipe
 from paritycheck.paired.rewards import reward_named
 

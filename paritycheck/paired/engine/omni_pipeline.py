@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paritycheck.paired import step
 from paritycheck.paired.mailbox import START, EngineStart, Trajectory, receive
-from paritycheck.paired.model import OMNI_PIPELINES, dit_names, read_index
+from paritycheck.paired.recipe.model import OMNI_PIPELINES, dit_names, read_index
 
 # The DiT's arguments that are not its cond.
 _NOT_COND = ("hidden_states", "timestep", "current_model")

@@ -37,7 +37,7 @@ def _after_stage(result: None, stage: Any, *args: Any, **kwargs: Any) -> None:
 @cache
 def _prepare_worker() -> Callable[[Any], None] | None:
     from paritycheck.paired.mailbox import START, EngineStart, receive
-    from paritycheck.paired.model import replay_of
+    from paritycheck.paired.recipe.model import replay_of
 
     recipe = receive(Path(os.environ[ENGINE_VARIABLE]) / START, EngineStart).recipe
     if prepare := replay_of(recipe).prepare_engine:

@@ -14,7 +14,7 @@ import numpy as np
 from paritycheck.errors import InputError
 from paritycheck.paired.loopback import HOST, free_port, loopback_store
 from paritycheck.paired.mailbox import Job, Trajectory
-from paritycheck.paired.model import replay_of
+from paritycheck.paired.recipe.model import replay_of
 from paritycheck.paired.recipe.schema import Recipe
 
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from paritycheck.dump.engines import SGLANG
 from paritycheck.errors import InputError
 from paritycheck.families.registry import family_named
-from paritycheck.paired.model import OMNI_PIPELINES, family_of_model, replay_of
+from paritycheck.paired.recipe.model import OMNI_PIPELINES, family_of_model, replay_of
 from paritycheck.paired.recipe.schema import EngineSettings, Recipe
 from paritycheck.paired.rewards import REWARDS
 

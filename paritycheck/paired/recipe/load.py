@@ -13,13 +13,15 @@ from msgspec import inspect
 from paritycheck.dump.engines import SGLANG
 from paritycheck.errors import InputError
 from paritycheck.families.registry import families, family_named
-from paritycheck.paired.model import family_of_model
 from paritycheck.paired.recipe.checks import check
+from paritycheck.paired.recipe.model import family_of_model
 from paritycheck.paired.recipe.schema import Dtype, Recipe
 from paritycheck.private import is_withheld, recipe_setting
 from paritycheck.textfiles import parse_toml, read_toml, unknown_key
 
 DEFAULT_RECIPE = "sd3-fp16"
+# An engine rounds each latent after it has scored it. In bf16 that alone would put the ratio outside the usual range.
+_BF16_CLIP_RANGE = 1e-2
 
 # Values by dotted key. A free table's entries are keys too, such as train.gather.<pattern>.
 Settings = dict[str, Any]
@@ -67,6 +69,8 @@ def load_recipe(name_or_path: str | Path | None = None, overrides: Sequence[str]
     follows = engine == SGLANG and (dtype == "fp32" or (dtype == "fp16" and not family.autocast))
     if follows and not settings.get("engine.text_encoder_precisions"):
         settings["engine.text_encoder_precisions"] = [dtype] * family.replay.text_encoders
+    if dtype == "bf16":
+        settings.setdefault("train.clip_range", _BF16_CLIP_RANGE)
     return _build(settings, source)
 
 

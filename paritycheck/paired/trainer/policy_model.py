@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from paritycheck.dump.engines import SGLANG
 from paritycheck.families import Row, family_named
 from paritycheck.hooks.capture.current import note
-from paritycheck.paired.model import read_index, replay_of
+from paritycheck.paired.recipe.model import read_index, replay_of
 from paritycheck.paired.recipe.schema import Recipe
 from paritycheck.precision import InputDtypePolicy, apply_fsdp2, autocast
 from paritycheck.precision.wrap import gather_dtypes, plain_name

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from paritycheck.errors import InputError
 from paritycheck.paired.children import end_with_parent
 from paritycheck.paired.mailbox import START, TrainerStart, post, receive
-from paritycheck.paired.model import dit_names, read_index
+from paritycheck.paired.recipe.model import dit_names, read_index
 from paritycheck.paired.recipe.schema import Recipe
 from paritycheck.paired.trainer.policy_model import adapter_weights, load_dit
 from paritycheck.paired.trainer.updates import Trainer, train_on

@@ -32,7 +32,7 @@ def group_pairs(pairs: Sequence[Pair], progress: Progress, inputs_only: bool = F
         plan = make_plan(alike, inputs_only)
         for pair in alike:
             equal = plan.equal(pair)
-            for row in (pair.left, pair.right):
+            for row in pair:
                 if isinstance(row.event, Assembled) and row.event.disagreeing:
                     equal &= ~np.isin(plan.sites, row.event.disagreeing)
             key = plan, equal.tobytes(), pair.left.record.weights, pair.right.record.weights

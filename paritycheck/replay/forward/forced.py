@@ -19,12 +19,13 @@ from paritycheck.dump import sites
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.sites import lies_in
 from paritycheck.errors import InputError
+from paritycheck.measure.limits import unit_of
 from paritycheck.numerics.dtypes import epsilon, is_float
 from paritycheck.replay.forward.arithmetic import as_activation, coarsened_to, is_activation
 from paritycheck.replay.forward.lanes import Lane, Stop, Swaps, watch
 from paritycheck.replay.forward.measure import measure
 from paritycheck.replay.forward.rebuild import Rebuilt, describe, named_builder, rebuild
-from paritycheck.replay.readings import Reading, Sizes, unit_of
+from paritycheck.replay.readings import Reading, Sizes
 from paritycheck.replay.script import NotReplayable, Point, Script, ValuesMissing, input_readings, plain_arguments
 
 # An argument this small, such as a timestep, is not forced: what its rounding leads to is judged.

@@ -9,6 +9,7 @@ from paritycheck.measure.modules.symptoms import (
 from paritycheck.measure.modules.views import Half
 from paritycheck.pairing.branches import is_joint
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 from paritycheck.run.rows import rows_of
 
 
@@ -58,3 +59,14 @@ def _batch(half: Half) -> int:
     """The rows that this module ran on: one, if its input was broadcast."""
     first = next(iter(half.arguments.values()), None)
     return 1 if first is not None and not first[0].split else half.row.record.batch
+
+
+RULE = Rule(
+    id="batch-shape",
+    title="The last bits differ because the batches have different sizes.",
+    evidence="A module has equal inputs and weights, and its matrix products run on another number of rows. One "
+    "side may also broadcast the prompt's embedding.",
+    healthy="This is rounding. `--accept rounding` passes it once a replay shows that no fault hides behind it.",
+    fix="Use the rollout's batch size, and batch the branches of guidance as it does.",
+    explains={210: explain},
+)

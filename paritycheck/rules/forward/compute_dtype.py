@@ -2,14 +2,9 @@
 
 import numpy as np
 
-from paritycheck.measure.case import (
-    Case,
-    autocast_fix,
-    compute_dtype,
-    held_in_half,
-    weight_dtype,
-    within_rounding,
-)
+from paritycheck.measure.case import Case, autocast_fix, held_in_half
+from paritycheck.measure.dtypes import compute_dtype, weight_dtype
+from paritycheck.measure.limits import within_rounding
 from paritycheck.measure.modules.adapters import suspect_weight
 from paritycheck.measure.modules.roots import MODEL, Root
 from paritycheck.measure.modules.symptoms import (
@@ -22,6 +17,7 @@ from paritycheck.measure.modules.views import ModulePair, View
 from paritycheck.numerics.casts import relate
 from paritycheck.numerics.dtypes import short
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 from paritycheck.run.rows import DumpRow
 
 _ONE_DTYPE = "Compute this module in one dtype on both sides. Look in each forward for a cast or an autocast block."
@@ -68,7 +64,7 @@ def _state(row: DumpRow) -> str:
 
 
 def _autocast_setting(case: Case, view: View) -> dict[str, str]:
-    ours, theirs = (row.record.autocast is not None for row in (view.pair.left, view.pair.right))
+    ours, theirs = (row.record.autocast is not None for row in view.pair)
     return case.settings({"autocast": str(theirs).lower()} if ours != theirs else {})
 
 
@@ -117,3 +113,12 @@ def _one_module(case: Case, view: View, root: Root, values: tuple[np.ndarray, np
         evidence=_states(case, view),
         settings=_autocast_setting(case, view),
     )
+
+
+RULE = Rule(
+    id="compute-dtype",
+    title="The whole model, or one module, computes in another dtype.",
+    evidence="The dump records each call's autocast, and the dtype of every weight and output.",
+    fix="Use the same dtype and autocast on both sides.",
+    explains={100: explain},
+)

@@ -8,6 +8,7 @@ from paritycheck.measure.modules.symptoms import ModuleSettings, Symptom, Unequa
 from paritycheck.measure.modules.views import ModulePair, View
 from paritycheck.pairing.sites.assembly import Assembled
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -76,3 +77,17 @@ def _other_settings(case: Case, unit: ModulePair) -> Finding | None:
 
 def _epsilon(module: Module) -> float | None:
     return as_number(module.settings.get("eps", module.settings.get("variance_epsilon")))
+
+
+RULE = Rule(
+    id="kernel",
+    title="On equal inputs and weights, another implementation gives other last bits, or a setting such as eps "
+    "differs.",
+    evidence="The difference is within twice the dtype's epsilon of the tensor's norm, or within 2e-5 in fp32. The "
+    "finding lists the settings, strides, threads and backends that differ. `dump --values all --ops "
+    "MODULE` names the first operator that differs.",
+    healthy="On a GPU nearly every pair differs in this way. `--accept rounding` passes it once a replay shows "
+    "that no fault hides behind it.",
+    fix="Use one implementation on both sides, or accept rounding.",
+    explains={220: explain},
+)

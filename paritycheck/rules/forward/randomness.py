@@ -6,6 +6,7 @@ from paritycheck.measure.modules.roots import Root
 from paritycheck.measure.modules.symptoms import ModuleSettings, Symptom, UnequalRoot
 from paritycheck.measure.modules.views import Half, ModulePair, View
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -40,9 +41,7 @@ def _active_rate(half: Half) -> float:
 
 
 def _other_draws(case: Case, view: View, root: Root) -> Finding | None:
-    users = [
-        name for name, row in zip(case.sides, (view.pair.left, view.pair.right), strict=True) if row.record.used_rng
-    ]
+    users = [name for name, row in zip(case.sides, view.pair, strict=True) if row.record.used_rng]
     # Where dropout accounts for the draws, they say nothing about this module.
     if not users or any(_active_rate(half) for unit in view.units.values() for half in (unit.left, unit.right)):
         return None
@@ -54,3 +53,13 @@ def _other_draws(case: Case, view: View, root: Root) -> Finding | None:
         summary=summary,
         fix="Remove the noise from the DiT's forward.",
     )
+
+
+RULE = Rule(
+    id="randomness",
+    title="Dropout is active, or a call drew random numbers.",
+    evidence="The dump records each dropout's rate, in the model and in LoRA, and whether a call used torch's "
+    "generator.",
+    fix="Set dropout to 0, or call `eval()`.",
+    explains={190: explain},
+)

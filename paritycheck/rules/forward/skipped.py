@@ -7,12 +7,13 @@ from functools import cache
 
 from paritycheck.dump.reader import Table
 from paritycheck.dump.sites import lies_in, parent_of
-from paritycheck.explain.switches import caches_on
 from paritycheck.measure.case import Case
 from paritycheck.measure.modules.symptoms import ModuleWeights, Symptom
 from paritycheck.measure.modules.views import View
 from paritycheck.pairing.sites.plan import Rename
 from paritycheck.result import Finding
+from paritycheck.rules.forward.caches import caches_on
+from paritycheck.rules.rule import Rule
 from paritycheck.run.rows import DumpRow
 
 _MAX_NAMED = 4
@@ -29,11 +30,11 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     if around not in _skips[view]:
         return None
     side, paths = _skips[view][around]
-    row = (view.pair.left, view.pair.right)[side]
+    row = view.pair[side]
     name, rename = case.who[side], view.plan.renames[side]
     steps: dict[bool, set[int]] = defaultdict(set)
     for group in case.judgement.matching.groups:
-        ran = paths[0] in _modules_run((group.pairs[0].left, group.pairs[0].right)[side].event.table, rename)
+        ran = paths[0] in _modules_run(group.pairs[0][side].event.table, rename)
         steps[ran] |= {pair.step for pair in group.pairs}
     named = ", ".join(paths[:_MAX_NAMED]) + (f" and {len(paths) - _MAX_NAMED} more" if paths[_MAX_NAMED:] else "")
     caches = caches_on(row.event.layout)
@@ -67,7 +68,7 @@ def _modules_run(table: Table, rename: Rename) -> set[str]:
 
 
 def _same_model(case: Case, view: View, side: int) -> list[DumpRow]:
-    own = (view.pair.left, view.pair.right)[side]
+    own = view.pair[side]
     place = own.event.folder, own.record.instance
     return [row for row in case.rows[side] if (row.event.folder, row.record.instance) == place]
 
@@ -144,3 +145,14 @@ def _is_reused_exactly(case: Case, view: View, side: int, path: str) -> bool:
         return True
     pairs = ((pair.left, pair.right) for group in case.judgement.matching.groups for pair in group.pairs)
     return any(pair[side] in ran and agrees(pair[other], other, "output") for pair in pairs)
+
+
+RULE = Rule(
+    id="skipped",
+    title="Some modules ran on one side only.",
+    evidence="A cache such as cache-dit or TeaCache does this. The finding names the modules and the steps.",
+    healthy="Reusing a result that would have come out the same, such as a table of positions, does not count. "
+    "Nor does a small module that is fused into another.",
+    fix="Turn the cache off. The finding names the engine's switch.",
+    explains={180: explain},
+)

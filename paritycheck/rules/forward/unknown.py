@@ -10,6 +10,7 @@ from paritycheck.measure.modules.symptoms import Rootless, Symptom, UnequalRoot,
 from paritycheck.measure.modules.views import View
 from paritycheck.numerics.casts import relate, relative_distance
 from paritycheck.result import Finding
+from paritycheck.rules.rule import ONLY_SAYS_THAT_VALUES_DIFFER, Rule
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -60,3 +61,14 @@ def _first_unequal(case: Case, view: View) -> Finding:
         evidence=size_of(*values) if values else (),
         capture=None if values else case.capture,
     )
+
+
+RULE = Rule(
+    id="unknown",
+    title="On equal inputs and weights, a module's output differs by more than rounding.",
+    evidence="No other rule explains the difference. The finding says where it begins, and how large it is.",
+    fix="Compare the two implementations of the module. `dump --values all --ops MODULE` names the first "
+    "operator that differs.",
+    explains={1000: explain},
+    unacceptable=ONLY_SAYS_THAT_VALUES_DIFFER,
+)

@@ -1,11 +1,13 @@
 """input-cast: an input of the DiT is a cast, a truncation or a rescaling of the other side's."""
 
 from paritycheck.dump.sites import input_name, is_timestep
-from paritycheck.measure.case import Case, compute_dtype
+from paritycheck.measure.case import Case
+from paritycheck.measure.dtypes import compute_dtype
 from paritycheck.measure.modules.symptoms import Symptom, UnequalInput
 from paritycheck.numerics.casts import Relation, relate
 from paritycheck.numerics.dtypes import is_float, short
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 from paritycheck.run.rows import DumpRow
 
 _POLICY_DTYPES = ("float32", "bfloat16", "float16")
@@ -75,3 +77,14 @@ def aligned_policy(rollout: DumpRow) -> dict[str, str]:
             # Cond comes from the rollout in the dtypes that it had there, so passing it through is enough.
             policy[key] = short(only) if only is not None and only in _POLICY_DTYPES and key != "cond" else "none"
     return policy
+
+
+RULE = Rule(
+    id="input-cast",
+    title="An input is a cast, a truncation or a multiple of the other side's.",
+    evidence="The finding is confirmed when applying the cast, or a chain of casts, gives the other side's bits. "
+    "It says whether the value changed, or only the dtype. The latent that the step starts from counts as "
+    "an input too.",
+    fix="Remove the cast, or make it on both sides.",
+    explains={10: explain},
+)

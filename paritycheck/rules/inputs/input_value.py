@@ -1,35 +1,62 @@
 """input-value: an input is another tensor altogether, or a row has no partner."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from paritycheck.dump.sites import input_name, is_timestep
 from paritycheck.measure.case import Case, size_of
 from paritycheck.measure.modules.symptoms import (
-    AmbiguousRows,
     Symptom,
     UnequalInput,
-    UnpairedRows,
 )
-from paritycheck.measure.modules.views import View
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.pairing.index import Match
 from paritycheck.result import Finding
-from paritycheck.rules.inputs.mixed_rows import MIXED_UP
+from paritycheck.result.entry import BEFORE_THE_DIT, Entry
+from paritycheck.rules.inputs.token_order import reordered_latent
+from paritycheck.rules.rule import ONLY_SAYS_THAT_VALUES_DIFFER, Rule
+from paritycheck.run.dispositions import Disposition
 from paritycheck.run.rows import DumpRow
 
-
-def explain(case: Case, symptom: Symptom) -> Finding | None:
-    match symptom:
-        case UnequalInput(view, index):
-            return _other_tensor(case, view, index)
-        case AmbiguousRows(rows):
-            return _ambiguous(case, rows)
-        case UnpairedRows(side, rows):
-            return _unpaired(case, side, rows)
-    return None
+MIXED_UP = "Keep each sample's latents, timestep and prompt together when rows are shuffled, split or gathered."
 
 
-def _other_tensor(case: Case, view: View, index: int) -> Finding:
+def _mixed_up(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, UnequalInput):
+        return None
+    view, index = symptom.view, symptom.index
+    site, (ours, _) = view.plan.sites[index], view.plan.tensors(view.pair, index)
+    if (site, ours.digest) not in case.right_inputs:
+        return None
+    whose = "step: the step index is off" if is_timestep(site) else "row: rows are mixed up"
+    summary = f"The {case.who[0]}'s value is, bit for bit, that of another {case.sides[1]} {whose}."
+    fix = f"Give each latent the timestep of its own step. {MIXED_UP}" if is_timestep(site) else MIXED_UP
+    return Finding(cause="input-value", site=site, confidence="confirmed", summary=summary, fix=fix)
+
+
+def _lone_rows(case: Case) -> Iterator[Entry]:
+    partners, rows = case.judgement.matching.pairing.partners, case.judgement.rows
+    unpaired = [(row, match) for row, match in partners.unpaired if rows[row] is Disposition.UNPAIRED]
+    if ambiguous := [(row, match) for row, match in unpaired if match.candidates]:
+        finding = replace(_ambiguous(case, ambiguous), reaches_output=True)
+        entry = case.row_fault(Disposition.UNPAIRED, finding, BEFORE_THE_DIT, case.sides[0])
+        # Once a NaN has reached the weights, every later latent is NaN, and all of them look alike.
+        yield replace(entry, is_consequence=all(np.isnan(row.sketch).all() for row, _ in ambiguous))
+    right = [row for row in partners.unpaired_right if rows[row] is Disposition.UNPAIRED]
+    for side, lone in enumerate(([row for row, match in unpaired if not match.candidates], right)):
+        if lone:
+            finding = (None if side else reordered_latent(case, lone[0])) or _unpaired(case, side, lone)
+            entry = case.row_fault(Disposition.UNPAIRED, finding, math.inf, case.sides[side])
+            yield replace(entry, finding=None) if case.have_parted else entry
+
+
+def _other_tensor(case: Case, symptom: Symptom) -> Finding | None:
+    if not isinstance(symptom, UnequalInput):
+        return None
+    view, index = symptom.view, symptom.index
     site, (ours, theirs) = view.plan.sites[index], view.plan.tensors(view.pair, index)
     values = view.plan.values(view.pair, index)
     if ours.shape != theirs.shape:
@@ -99,3 +126,18 @@ def _unpaired(case: Case, side: int, rows: Sequence[DumpRow]) -> Finding:
 
 def _where(row: DumpRow) -> str:
     return f"The first is row {row.position} of record {row.record.seq} in {row.event.folder.path.name}."
+
+
+RULE = Rule(
+    id="input-value",
+    title="An input differs and no cast explains it, or a trained row has no partner.",
+    evidence="The input is another tensor altogether, or it is another sample's or another step's bit for bit. A "
+    "row with grad is also a fault when no rollout row has its latent, or when several do and none has "
+    "its other inputs.",
+    healthy="A pass without grad on inputs that no rollout had, such as a validation, is excused. Put any other "
+    'pass that replays no rollout inside `paritycheck.label("ignore")`.',
+    fix="Train on what the rollout returned, and keep each sample's tensors together when you shuffle them.",
+    checks=(_lone_rows,),
+    explains={30: _mixed_up, 90: _other_tensor},
+    unacceptable=ONLY_SAYS_THAT_VALUES_DIFFER,
+)

@@ -5,7 +5,8 @@ import numpy as np
 from paritycheck.dump.sites import (
     is_mask,
 )
-from paritycheck.measure.case import Case, load_both, rounding_level
+from paritycheck.measure.case import Case, load_both
+from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.roots import Root
 from paritycheck.measure.modules.symptoms import (
     LoneInputs,
@@ -17,6 +18,7 @@ from paritycheck.measure.modules.views import View
 from paritycheck.numerics.casts import overlap, relative_distance
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result import Confidence, Finding
+from paritycheck.rules.rule import Rule
 
 _FIX = "Give the {}'s DiT the prompt's embedding with the length, the padding and the mask that the {} used."
 
@@ -93,7 +95,7 @@ def _other_filling(case: Case, left: np.ndarray, right: np.ndarray) -> str | Non
 def _lone_mask(case: Case, view: View) -> Finding | None:
     """A mask that one side alone is given, and that hides something."""
     for side, sites in enumerate(view.plan.one_sided):
-        row = (view.pair.left, view.pair.right)[side]
+        row = view.pair[side]
         for site in sites:
             mask = row.values(site) if is_mask(site) else None
             if mask is not None and len(np.unique(widen(mask))) > 1:
@@ -124,3 +126,13 @@ def _other_length(case: Case, root: Root, values: tuple[np.ndarray, np.ndarray] 
         "Build this table for the same length on both sides: that of the padded sequence, and not of its valid tokens."
     )
     return Finding(cause="padding", site=root.site, confidence="confirmed", summary=summary, fix=fix)
+
+
+RULE = Rule(
+    id="padding",
+    title="The prompt's embedding, its mask or a table of positions has another length.",
+    evidence="The two tensors are equal where they overlap, or the padding lies on another side, or only one side "
+    "is given a mask.",
+    fix="Use the rollout's length and mask.",
+    explains={20: explain},
+)

@@ -1,13 +1,17 @@
 """token-order: a tensor holds the same tokens on both sides, in another order."""
 
+from collections.abc import Iterator
 from itertools import combinations, islice
 
 import numpy as np
 
-from paritycheck.measure.case import Case, load_both, within_rounding
-from paritycheck.measure.modules.symptoms import NothingPaired, Symptom, UnequalInput, UnequalRoot, UnpairedRows
+from paritycheck.measure.case import Case, load_both
+from paritycheck.measure.limits import within_rounding
+from paritycheck.measure.modules.symptoms import Symptom, UnequalInput, UnequalRoot
 from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits, widen
 from paritycheck.result import Finding
+from paritycheck.result.entry import BEFORE_THE_DIT, Entry
+from paritycheck.rules.rule import Rule
 from paritycheck.run.rows import DumpRow
 
 _MOST_LATENTS = 256
@@ -21,8 +25,6 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         case UnequalRoot(_, root) if symptom.beyond_rounding:
             site, where = root.site, f"What it computes for {root.child}" if root.child else "Its output"
             values = symptom.values
-        case UnpairedRows(0, rows) | NothingPaired(rows):
-            return _latent(case, rows[0])
         case _:
             return None
     if values is None or (found := _reordering(case, *values)) is None:
@@ -38,7 +40,15 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     )
 
 
-def _latent(case: Case, row: DumpRow) -> Finding | None:
+def _nothing_paired(case: Case) -> Iterator[Entry]:
+    """That alone is no fault, since some trainers noise their latents afresh."""
+    matching = case.judgement.matching
+    unpaired = [row for row, _ in matching.pairing.partners.unpaired]
+    if unpaired and not matching.pairs and (finding := reordered_latent(case, unpaired[0])):
+        yield Entry(rule=finding.cause, effect="doubt", scope="rows", finding=finding, position=BEFORE_THE_DIT)
+
+
+def reordered_latent(case: Case, row: DumpRow) -> Finding | None:
     """Rows pair on their latents, so one that is laid out in another way has no partner."""
     if (ours := row.latent.load()) is None or not is_float(ours.dtype.name):
         return None
@@ -84,3 +94,16 @@ def _reordering(case: Case, left: np.ndarray, right: np.ndarray) -> tuple[str, b
             return how, same_bits(rolled, theirs)
     tokens = [sorted(token.tobytes() for token in one.reshape(-1, one.shape[-1])) for one in (left, right)]
     return ("in another order", True) if left.dtype == right.dtype and tokens[0] == tokens[1] else None
+
+
+RULE = Rule(
+    id="token-order",
+    title="A tensor holds the same tokens on both sides, in another order.",
+    evidence="It is found in an input, or in what a module makes from equal inputs. Inside the model it needs "
+    "`--values all`.",
+    healthy="An order that is undone later, before the model's output. List such a site under `incomparable` in a "
+    "family file.",
+    fix="Join or lay out the tokens in the rollout's order.",
+    checks=(_nothing_paired,),
+    explains={80: explain},
+)

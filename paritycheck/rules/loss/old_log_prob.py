@@ -1,16 +1,25 @@
-"""Explain a ratio that the dumps do not predict: which old log-probs did the loss really use?"""
+"""old-log-prob: the loss's ratio is not the one that the dumps predict."""
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from paritycheck.measure.loss.samples import Sample
+from paritycheck.measure.case import Case
+from paritycheck.measure.loss.ratio import RATIO_SITE
+from paritycheck.measure.loss.samples import Sample, is_trained_on
+from paritycheck.measure.transitions import Transition
 from paritycheck.numerics.dtypes import cast, short
-from paritycheck.result import Cause
+from paritycheck.pairing.samples import step_indices
+from paritycheck.result import Finding
+from paritycheck.result.entry import Entry, fault
+from paritycheck.rules.loss.masked_samples import may_be_padding
+from paritycheck.rules.rule import Rule
+from paritycheck.rules.step.untapped import suspect_step
+from paritycheck.words import counted
 
 # The rollout's log-probs at each step.
 Pool = Mapping[int, Sequence[float]]
@@ -21,8 +30,63 @@ _REORDER = "Shuffle, slice and gather the old log-probs with the same indices as
 class Explanation:
     summary: str
     fix: str
-    cause: Cause = "old-log-prob"
+    cause: str = "old-log-prob"
     evidence: tuple[str, ...] = ()
+
+
+_NOISELESS = Explanation(
+    "The trainer scores a step at which the rollout drew no noise.",
+    "Train only the steps of the rollout's SDE window, and number them as the rollout does.",
+    "schedule",
+)
+
+
+def _check(case: Case) -> Iterator[Entry]:
+    judged = [sample for sample in case.training.samples if sample.tolerance is not None]
+    off = [sample for sample in judged if sample.is_off]
+    # A wrong step moves the ratio too.
+    if not off or case.training.askew:
+        return
+    reason = f"The loss's ratio is not the one that the dumps predict in {len(off)} of {counted(len(judged), 'sample')}"
+    worst = max(off, key=lambda sample: math.inf if math.isnan(sample.log_ratio) else abs(sample.log_ratio))
+    size = f"The ratio reaches {worst.value:.6g} before any update, where the dumps allow 1 ± {worst.allowed:.1e}."
+    why = _NOISELESS if all(sample.noiseless for sample in off) else explain(off, judged, _pool(case))
+    if not is_trained_on(off, judged) and why in (None, _NOISELESS):
+        yield may_be_padding(RATIO_SITE, f"{reason}. {size}")
+    elif why is None and worst.step is None and (finding := suspect_step(off)):
+        yield fault(replace(finding, evidence=(size,)), reason)
+    else:
+        # With both log-probs recorded, the old one is the only unknown.
+        confirmed = all(sample.new is not None for sample in off)
+        why = why or _unexplained(confirmed)
+        finding = Finding(
+            cause=why.cause,
+            site=RATIO_SITE,
+            confidence="confirmed" if confirmed else "likely",
+            summary=why.summary,
+            fix=why.fix,
+            evidence=(*why.evidence, size),
+        )
+        yield fault(finding, reason)
+
+
+def _unexplained(tapped: bool) -> Explanation:
+    fix = "Follow the old log-probs from the rollout to the loss: they may be stale, or of other samples."
+    if tapped:
+        return Explanation("The loss does not subtract the log-probs that the rollout computed for these samples.", fix)
+    return Explanation(
+        "Either the old log-probs are not the rollout's for these samples, or the trainer's step is not the rollout's.",
+        f"{fix} Give both sides' step to --tap to settle it.",
+    )
+
+
+def _pool(case: Case) -> Pool:
+    pairing = case.judgement.matching.pairing
+    indices, pool = step_indices(pairing.rows[1]), defaultdict(list)
+    for step in pairing.steps[1]:
+        if step.rows and (value := Transition(step).sample_log_prob) is not None and math.isfinite(value):
+            pool[indices[step.rows[0]]].append(value)
+    return pool
 
 
 def explain(off: Sequence[Sample], samples: Sequence[Sample], pool: Pool) -> Explanation | None:
@@ -149,3 +213,19 @@ def _permutation(
             taken = [elements[source] for source in sources]
             return (f"In one batch at step {batch[0].step_index}, samples {elements} have those of {taken}.",)
     return ()
+
+
+RULE = Rule(
+    id="old-log-prob",
+    needs="rollout",
+    title="The old log-probs are other samples' or steps', are shifted, or were kept in half precision.",
+    evidence="Autograd saves the ratio exp(new - old), so the one that the trainer really used is read from the "
+    "graph. It must be no further from 1 than the dumps allow: the difference of the two recorded "
+    "log-probs, or without a tap, what rounding and the two sides' outputs can do. The finding names the "
+    "permutation, the offset in steps, the constant or the cast.",
+    healthy="A ratio nearer to 1 is no fault, since a trainer may recompute its old log-probs. Where that pass "
+    "differs from the rollout, about four times as much is allowed.",
+    fix="Keep the old log-probs in fp32, and shuffle them with their latents.",
+    checks=(_check,),
+    rank=20,
+)

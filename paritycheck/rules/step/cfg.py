@@ -1,46 +1,41 @@
 """cfg: a missing branch, another guidance scale, or another formula for the guided output."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import product
-
-import numpy as np
 
 from paritycheck.dump.sites import (
     COND,
     GUIDED,
     OUTPUT,
 )
-from paritycheck.measure.case import Case, rounding_level, size_of
+from paritycheck.measure.case import Case, size_of
+from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.symptoms import (
-    MissingBranches,
     Symptom,
     UnequalStep,
 )
-from paritycheck.numerics.casts import least_squares, relative_distance, round_numbers
-from paritycheck.numerics.dtypes import cast, same_bits, short, widen
+from paritycheck.numerics.guidance import fit, formulas
 from paritycheck.pairing.steps import StepPair
-from paritycheck.result import Cause, Finding
+from paritycheck.result import Finding
+from paritycheck.result.entry import BEFORE_THE_DIT, Entry
+from paritycheck.rules.rule import Rule
+from paritycheck.run.dispositions import Disposition
 from paritycheck.run.rows import DumpRow, Pair
 
 GUIDANCE_FIX = "Combine the branches of classifier-free guidance with one scale, formula and dtype on both sides."
 
-Round = Callable[[np.ndarray], np.ndarray]
-_FORMULAS: dict[str, Callable[[np.ndarray, np.ndarray, float, Round], np.ndarray]] = {
-    "neg + g*(pos - neg)": lambda pos, neg, g, r: r(neg + r(np.float32(g) * r(pos - neg))),
-    "g*pos + (1 - g)*neg": lambda pos, neg, g, r: r(r(np.float32(g) * pos) + r(np.float32(1 - g) * neg)),
-    "pos + (g - 1)*(pos - neg)": lambda pos, neg, g, r: r(pos + r(np.float32(g - 1) * r(pos - neg))),
-}
-
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
-    match symptom:
-        case MissingBranches(missing):
-            return _missing_branch(case, missing)
-        case UnequalStep(step, site, outputs_equal) if site == GUIDED:
-            return _other_guidance(case, step, outputs_equal)
+    if isinstance(symptom, UnequalStep) and symptom.site == GUIDED:
+        return _other_guidance(case, symptom.step, symptom.outputs_equal)
     return None
+
+
+def _check_branches(case: Case) -> Iterator[Entry]:
+    rows, lacking = case.judgement.rows, case.judgement.matching.pairing.partners.missing_branches
+    if missing := [(pair, row) for pair, row in lacking if rows[pair.left] is Disposition.MISSING_BRANCH]:
+        finding = replace(_missing_branch(case, missing), reaches_output=True)
+        yield case.row_fault(Disposition.MISSING_BRANCH, finding, BEFORE_THE_DIT)
 
 
 def _missing_branch(case: Case, missing: Sequence[tuple[Pair, DumpRow]]) -> Finding:
@@ -75,11 +70,10 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
     if not len(branches[0]) == len(branches[1]) == 2:
         summary = "The DiT outputs are equal, and what the step is given differs."
         return _finding("unknown", summary, False, size_of(*guided)) if outputs_equal else None
-    matrices = [np.stack([widen(one) for one in side], axis=1) for side in branches]
-    weights = [least_squares(matrix, widen(values)) for matrix, values in zip(matrices, guided, strict=True)]
+    fits = [fit(values, side) for side, values in zip(branches, guided, strict=True)]
     named = [pair.right.record.branch for pair in pairs]
-    positive = named.index("positive") if set(named) == {"positive", "negative"} else int(np.argmax(weights[1]))
-    scales = [float(one[positive]) for one in weights]
+    positive = named.index("positive") if set(named) == {"positive", "negative"} else fits[1].positive
+    scales = [float(one.weights[positive]) for one in fits]
     found = [
         next(formulas(side[positive], side[1 - positive], g, values), None)
         for side, g, values in zip(branches, scales, guided, strict=True)
@@ -104,9 +98,7 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
             return finding
         cause = "CFG parallelism itself changes the rounding: each rank weights its own branch before the sum."
         return replace(finding, evidence=(cause,), settings=case.settings({"engine.cfg_parallel": "false"}))
-    residuals = [
-        relative_distance(matrix @ w, values) for matrix, w, values in zip(matrices, weights, guided, strict=True)
-    ]
+    residuals = [one.left_over for one in fits]
     level = 4 * rounding_level(*(side[0].dtype.name for side in branches))
     if max(residuals) <= level and abs(scales[0] - scales[1]) > (0.01 if outputs_equal else 0.05) * abs(scales[1]):
         return _finding("cfg", f"The fitted guidance scale is {case.both(*(f'{g:.3g}' for g in scales))}.", False)
@@ -122,23 +114,8 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
     return _finding("cfg", summary, False, size_of(*guided))
 
 
-def formulas(pos: np.ndarray, neg: np.ndarray, scale: float, guided: np.ndarray) -> Iterator[tuple[str, float, str]]:
-    """The formulas, scales and dtypes that give the guided output's bits."""
-    candidates = [float(round(scale))] if np.isfinite(scale) else []
-    dtypes, scales = dict.fromkeys((pos.dtype.name, "float32")), dict.fromkeys((*candidates, *round_numbers(scale)))
-    for dtype, g, (name, formula) in product(dtypes, scales, _FORMULAS.items()):
-        with np.errstate(all="ignore"):
-            result = formula(cast(pos, "float32"), cast(neg, "float32"), g, partial(_rounded, dtype))
-        if same_bits(result, guided):
-            yield name, g, short(dtype)
-
-
-def _rounded(dtype: str, values: np.ndarray) -> np.ndarray:
-    return cast(cast(values, dtype), "float32")
-
-
 def _finding(
-    cause: Cause, summary: str, confirmed: bool, evidence: tuple[str, ...] = (), capture: str | None = None
+    cause: str, summary: str, confirmed: bool, evidence: tuple[str, ...] = (), capture: str | None = None
 ) -> Finding:
     return Finding(
         cause=cause,
@@ -149,3 +126,17 @@ def _finding(
         evidence=evidence,
         capture=capture,
     )
+
+
+RULE = Rule(
+    id="cfg",
+    needs="pairs",
+    title="Classifier-free guidance lacks a branch, or has another scale, formula or dtype.",
+    evidence="Each pass of the trainer must run every branch that the rollout ran. Between two updates, the calls "
+    "with grad are one pass and those without are another. The guided output is fitted to the branches on "
+    "each side; without a tap, the fit comes from the loss's residual.",
+    healthy="One branch may run without grad.",
+    fix="Use the formula and the scale that the finding gives.",
+    checks=(_check_branches,),
+    explains={40: explain},
+)

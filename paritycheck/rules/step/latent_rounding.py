@@ -8,6 +8,7 @@ from paritycheck.measure.modules.symptoms import (
 )
 from paritycheck.numerics.casts import relate
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -45,3 +46,14 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         "from in this sample. Store the trajectory after any rounding, and do not cast it again.",
         evidence=size_of(*values) if values else (),
     )
+
+
+RULE = Rule(
+    id="latent-rounding",
+    title="The trainer scores a cast of the next latent that the rollout stored.",
+    evidence="The next latent that the trainer's step is given is compared with the one that the rollout went on from.",
+    healthy="The rollout's own rounding of what it drew is no difference between the sides. "
+    "`rounded-after-scoring` judges that.",
+    fix="Keep the trajectory as it was stored.",
+    explains={60: explain},
+)

@@ -8,19 +8,24 @@ import numpy as np
 from paritycheck.dump.sites import LOG_PROB
 from paritycheck.measure.case import Case
 from paritycheck.measure.gaps import Unexplained
-from paritycheck.measure.modules.symptoms import LogProbGaps, Symptom
 from paritycheck.numerics.dtypes import cast, short
 from paritycheck.numerics.sde import HALF_LOG_2PI
 from paritycheck.result import Finding
+from paritycheck.result.entry import AFTER_THE_STEP, Entry
+from paritycheck.rules.rule import Rule
+from paritycheck.run.dispositions import Disposition
 
 _MOST_TRIED = 256
 _FIX = "Score the next latent with one formula on both sides, in fp32: the same constants, sign, and mean or sum."
 
 
-def explain(case: Case, symptom: Symptom) -> Finding | None:
-    if not isinstance(symptom, LogProbGaps):
-        return None
-    gaps, first = symptom.gaps, symptom.gaps[0]
+def _check(case: Case) -> Iterator[Entry]:
+    if gaps := case.judgement.unexplained:
+        yield case.row_fault(Disposition.LOG_PROB, _finding(case, gaps), AFTER_THE_STEP + 1)
+
+
+def _finding(case: Case, gaps: Sequence[Unexplained]) -> Finding:
+    first = gaps[0]
     finite = [gap for gap in gaps if math.isfinite(gap.new - gap.expected)]
     if len(finite) < len(gaps):
         first = next(gap for gap in gaps if not math.isfinite(gap.new - gap.expected))
@@ -96,3 +101,16 @@ def _scaled(factor: float) -> Callable[[Unexplained], float]:
 
 def _rounded(dtype: str) -> Callable[[Unexplained], float]:
     return lambda gap: float(cast(np.array(gap.expected), dtype))
+
+
+RULE = Rule(
+    id="log-prob",
+    needs="pairs",
+    title="The two sides score the same next latent, around the same mean, differently.",
+    evidence="The trainer's log-prob is held against the formula that reproduces the rollout's: a Gaussian with or "
+    "without its constants, or the bare squared residual, as a mean or a sum. On equal tensors the limit "
+    "is about 4e-6. If no formula fits, the gap may be ten standard deviations of what the known "
+    "differences could make. The finding names the constant, factor, sign or rounding that explains it.",
+    fix="Use one formula on both sides, in fp32.",
+    checks=(_check,),
+)

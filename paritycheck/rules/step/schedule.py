@@ -1,12 +1,14 @@
 """schedule: other sigmas, another noise level, another kind of step, or another formula for the mean."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from paritycheck.dump.sites import GUIDED, LOG_PROB, MEAN, SAMPLE, SIGMAS, STD, is_timestep
-from paritycheck.measure.case import Case, held_in_half, rounding_level, size_of
+from paritycheck.measure.case import Case, held_in_half, size_of
 from paritycheck.measure.ledger.steps import other_settings
+from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.symptoms import (
-    OtherStepSettings,
     Symptom,
     UnequalInput,
     UnequalStep,
@@ -17,6 +19,10 @@ from paritycheck.numerics.dtypes import short, widen
 from paritycheck.numerics.sde import std_formulas
 from paritycheck.pairing.steps import StepPair, values_of
 from paritycheck.result import Confidence, Finding
+from paritycheck.result.entry import AFTER_THE_STEP, Entry
+from paritycheck.rules.rule import Rule
+from paritycheck.rules.step.untapped import check_direction
+from paritycheck.run.dispositions import Disposition
 from paritycheck.run.rows import timestep_of
 
 _SETTINGS = {"sde_type": "step type", "noise_level": "noise level", "guidance_scale": "guidance scale"}
@@ -28,9 +34,12 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
             return _timestep(case, view, index)
         case UnequalStep(step, site) if site in (SIGMAS, STD, MEAN):
             return {SIGMAS: _sigmas, STD: _std, MEAN: _mean}[site](case, step)
-        case OtherStepSettings(step):
-            return _settings(case, step)
     return None
+
+
+def _check_settings(case: Case) -> Iterator[Entry]:
+    if step := next(filter(other_settings, case.judgement.judged_steps), None):
+        yield case.row_fault(Disposition.OTHER_SETTINGS, _settings(case, step), AFTER_THE_STEP)
 
 
 def _finding(site: str, summary: str, fix: str, confirmed: bool, evidence: tuple[str, ...] = ()) -> Finding:
@@ -152,7 +161,9 @@ def _formula(case: Case, step: StepPair, side: int, level: float) -> str | None:
         return std_formulas(float(std[0]), level, *widen(pair.sigmas).tolist())
 
     found = fitting(step)
-    later = next((fits for pair in case.judgement.step_pairs if pair.step > step.step and (fits := fitting(pair))), {})
+    later = next(
+        (fits for pair in case.judgement.judged_steps if pair.step > step.step and (fits := fitting(pair))), {}
+    )
     name = next((name for name in found if name in later), next(iter(found), None))
     return name and f"{name}, {found[name]}"
 
@@ -186,3 +197,18 @@ def _coefficients(case: Case, step: StepPair, means: tuple[np.ndarray, np.ndarra
         return ()
     fits = (np.linalg.lstsq(np.stack(inputs, axis=1), widen(mean), rcond=None)[0] for mean in means)
     return (f"Fitted means: {case.both(*(f'{a:.5g}*x {b:+.5g}*v' for a, b in fits))}.",)
+
+
+RULE = Rule(
+    id="schedule",
+    needs="pairs",
+    title="The sigmas, the step's index, the noise level, the type of step or the formula for its mean differ.",
+    evidence="A step that was recorded on both sides is compared tensor by tensor, and so are its settings. An "
+    "untapped trainer's step is read from its loss: before any update, the residual that the log-prob "
+    "squares must be parallel to the noise that the rollout drew. That holds even where recomputed old "
+    "log-probs keep the ratio at 1.",
+    healthy="The std may be given with or without its factor sqrt(-dt).",
+    fix="Use the rollout's sigmas and step, in fp32.",
+    checks=(_check_settings, check_direction),
+    explains={50: explain},
+)

@@ -1,18 +1,18 @@
 """Between two runs: the first update at which their gradients, or what the optimizer made of them, differ."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
 
 from paritycheck.dump.loss import Trained
 from paritycheck.measure.case import Case
-from paritycheck.measure.loss.updates import UPDATE_SITE
-from paritycheck.measure.transitions import outputs_are_equal
+from paritycheck.measure.loss.errors import outputs_are_equal
 from paritycheck.result import Finding
-from paritycheck.rules.loss.outcome import Outcome, listed
-from paritycheck.rules.update.untrained_weights import GRADIENT_SITE
+from paritycheck.result.entry import Entry, fault, note
+from paritycheck.rules.update.jobs import GRADIENT_SITE, UPDATE_SITE
 from paritycheck.run.jobs import Job, JobUpdate, Whole
 from paritycheck.run.rows import DumpRow
+from paritycheck.words import listed
 
 # The relative distances that adding up in another order explains, with a backward pass in fp32 and in half precision.
 _ROUNDING_IN_SINGLE, _ROUNDING_IN_HALF = 0.01, 0.1
@@ -99,7 +99,14 @@ def _too_large(case: Case, what: str, scale: float, number: int) -> str:
     )
 
 
-def judge_repeat(case: Case, jobs: tuple[Job, Job], in_half: bool, outcome: Outcome) -> int:
+def check_repeats(case: Case) -> Iterator[Entry]:
+    in_half = not case.training.dtypes <= {"float32", "float64"}
+    for both in zip(*([job for job in case.training.jobs if job.side == side] for side in case.sides), strict=False):
+        compared = yield from _compare(case, both, in_half)
+        yield Entry(rule="gradient", effect="note", scope="loss", count=compared)
+
+
+def _compare(case: Case, jobs: tuple[Job, Job], in_half: bool) -> Generator[Entry, None, int]:
     """Returns how many updates were compared."""
     theirs = {update.number: update for update in jobs[1].updates if update.is_whole}
     both = [
@@ -125,17 +132,19 @@ def judge_repeat(case: Case, jobs: tuple[Job, Job], in_half: bool, outcome: Outc
             if finding is None and not exact and (before.later_differ or beyond):
                 finding = _of_rounding(left.number, distance)
         if finding is not None:
-            outcome.fail(f"The runs' {finding.cause}s differ from update {left.number}", finding)
-            outcome.explains_rest = before.equal
+            entry = fault(finding, f"The runs' {finding.cause}s differ from update {left.number}")
+            yield replace(entry, explains_rest=before.equal)
             return count
         if not before.equal:
-            outcome.remarks.append(f"The runs differ before update {left.number}, so its gradients differ too.")
+            yield note("gradient", f"The runs differ before update {left.number}, so its gradients differ too.", "loss")
             return count - 1
         if not remarked:
             remarked = True
-            outcome.remarks.append(
+            yield note(
+                "gradient",
                 f"From update {left.number} the runs' gradients are in other shards, or differ in their last bits. "
-                f"They were compared by their norms and sums, and agree within {tolerance:.0%}."
+                f"They were compared by their norms and sums, and agree within {tolerance:.0%}.",
+                "loss",
             )
     return len(both)
 
@@ -152,7 +161,6 @@ def _finding(site: str, summary: str, fix: str, *evidence: str, confirmed: bool 
     return Finding(
         cause="gradient" if site == GRADIENT_SITE else "update",
         site=site,
-        sites=(site,),
         confidence="confirmed" if confirmed else "likely",
         summary=summary,
         fix=fix,

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 
 from paritycheck.dump.loss import Trained
-from paritycheck.measure.loss.updates import UPDATE_SITE
+from paritycheck.measure.case import Case
 from paritycheck.result import Finding
-from paritycheck.rules.loss.outcome import Outcome, counted, listed
-from paritycheck.rules.update.untrained_weights import GRADIENT_SITE
+from paritycheck.result.entry import Entry, fault, note
+from paritycheck.rules.update.jobs import GRADIENT_SITE, UPDATE_SITE
 from paritycheck.run.jobs import Job, JobUpdate
+from paritycheck.words import counted, listed
 
 # Two ranks, and their copies of one weight.
 _Copies = tuple[int, int, Trained, Trained]
 
 
-def judge_replicas(job: Job, outcome: Outcome) -> None:
+def check_replicas(case: Case, job: Job) -> Iterator[Entry]:
     models = _base_models(job)
     copies = [list(_copies(update, models)) for update in job.updates]
     for index, (update, own) in enumerate(zip(job.updates, copies, strict=True)):
@@ -25,9 +26,9 @@ def judge_replicas(job: Job, outcome: Outcome) -> None:
             continue
         apart = [later for later in copies[index + 1 :] if later and any(a.before != b.before for _, _, a, b in later)]
         if weights and len(apart) < sum(map(bool, copies[index + 1 :])):
-            outcome.remarks.append("Ranks take updates of their own and agree again later, as in local SGD.")
+            yield note("update", "Ranks take updates of their own and agree again later, as in local SGD.", "loss")
         else:
-            outcome.fail(f"Replicas disagree at update {update.number}", _finding(update, gradients, weights))
+            yield fault(_finding(update, gradients, weights), f"Replicas disagree at update {update.number}")
         return
 
 
@@ -66,7 +67,6 @@ def _finding(update: JobUpdate, gradients: list[_Copies], weights: list[_Copies]
         return Finding(
             cause="gradient",
             site=GRADIENT_SITE,
-            sites=(GRADIENT_SITE,),
             confidence="confirmed",
             summary=f"Ranks {leader} and {rank} hold the same weights and do not share their gradients, in {where}",
             fix="Call the model through its DistributedDataParallel wrapper, not through `.module` or a reference "
@@ -77,7 +77,6 @@ def _finding(update: JobUpdate, gradients: list[_Copies], weights: list[_Copies]
     return Finding(
         cause="update",
         site=UPDATE_SITE,
-        sites=(UPDATE_SITE,),
         confidence="confirmed",
         summary=f"Ranks {leader} and {rank} have equal gradients and "
         f"{'take different updates' if began_equal else 'different weights'}, in {where}",

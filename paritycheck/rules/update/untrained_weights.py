@@ -1,84 +1,84 @@
-"""Gradients that are not finite, and weights that never get one."""
+"""untrained-weights: the optimizer holds weights that never get a gradient, while others do."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
+from paritycheck.dump.sites import lies_in, parent_of
+from paritycheck.measure.case import Case
 from paritycheck.result import Finding
-from paritycheck.rules.loss.outcome import Outcome, counted, listed
-from paritycheck.run.jobs import Job, JobUpdate, Whole
+from paritycheck.result.entry import Entry, fault, warning
+from paritycheck.rules.rule import Rule
+from paritycheck.rules.update.jobs import GRADIENT_SITE, SCALE_THE_LOSS, for_each_job
+from paritycheck.run.jobs import Job, Whole
+from paritycheck.words import counted, listed
 
-GRADIENT_SITE = "gradient"
-_UNDERFLOW_WARNING = 0.1
 _BLOCK = re.compile(r"(.*?)\.(\d+)\.(.*)")
 # A joint block's last text states feed nothing, nor do the layers that only make them.
 _TEXT_OUTPUT = re.compile(r"add_q_proj|norm_added_q|to_add_out|txt_mlp|txt_norm2|ff_context|norm2_context")
-_SCALE = "If the backward pass runs in fp16, scale the loss, as GradScaler does."
 
 
-def judge_gradients(job: Job, outcome: Outcome) -> None:
-    _not_finite(job, outcome)
+def _check(case: Case, job: Job) -> Iterator[Entry]:
     # In a step that nothing was computed for, all weights are alike.
     live = [update for update in job.updates if update.is_whole and update.norm]
-    backwards = [backward for files in job.files.values() for backward in files.backwards]
-    flushed, elements = (sum(backward.underflow[at] for backward in backwards) for at in (0, 1))
-    if flushed > _UNDERFLOW_WARNING * elements > 0:
-        outcome.warnings.append(
-            f"gradient: {flushed / elements:.0%} of the gradient at the DiT's output underflows to zero in fp16. "
-            "Scale the loss, as GradScaler does."
-        )
-    if live and (starved := _starved(live)):
-        outcome.warnings.append(
-            f"gradient: {len(starved)} of {counted(len(live[0].weights), 'trained weight')} had no gradient, or one of "
-            f"zero, in every update, while others had one: {listed(starved)}. Look for a detach() or a no_grad() on "
-            f"their path, or freeze them if they are not meant to train. {_SCALE}"
-        )
-    numbers = {update.number for update in job.updates if update.is_whole}
-    # A zero advantage or clipping can leave a loss with no gradient to give.
-    pulling = [b for b in backwards if b.update in numbers and (not b.ratios or any(any(r.pulled) for r in b.ratios))]
-    missing = all(part.gradient is None for u in job.updates for own in u.ranks.values() for part in own.values())
-    if not live and pulling and (missing or any(backward.ratios for backward in pulling)):
-        outcome.warnings.append(
-            "gradient: the loss had a gradient, and no weight had one at any update. Check that the optimizer holds "
-            f"the weights that the DiT uses, and that zero_grad() comes after step(). {_SCALE}"
-        )
-
-
-def _not_finite(job: Job, outcome: Outcome) -> None:
-    for update in job.updates:
-        parts = [(rank, part) for rank, own in sorted(update.ranks.items()) for part in own.values()]
-        # Some optimizers look for themselves, and leave the weights as they are.
-        moved = {rank for rank, part in parts if part.before != part.after}
-        if names := list(dict.fromkeys(part.name for rank, part in parts if part.norm is None and rank in moved)):
-            finding = Finding(
-                cause="gradient",
-                site=GRADIENT_SITE,
-                sites=(GRADIENT_SITE,),
-                confidence="confirmed",
-                summary=f"The gradient of {counted(len(names), 'weight')} holds NaN or infinity at update "
-                f"{update.number}, and the optimizer applied it: {listed(names)}.",
-                fix="Look for a std of zero in the advantages or in the step, and for an overflow in fp16. "
-                "Skip a step whose gradient is not finite, as GradScaler does.",
-            )
-            outcome.fail(f"A gradient that is not finite reached update {update.number}", finding)
-            return
-
-
-def _starved(updates: list[JobUpdate]) -> list[str]:
-    fed = {name for update in updates for name, weight in update.weights.items() if weight.norm}
-    blamed = dict.fromkeys(name for update in updates for name in _unexcused(update.weights) if name not in fed)
+    fed = {name for update in live for name, weight in update.weights.items() if weight.norm}
+    blamed = [*dict.fromkeys(name for update in live for name in _unexcused(update.weights) if name not in fed)]
+    if not blamed:
+        return
     last: dict[str, int] = defaultdict(int)
     for block in filter(None, map(_BLOCK.fullmatch, (*fed, *blamed))):
         last[block[1]] = max(last[block[1]], int(block[2]))
-
-    def is_unused(name: str) -> bool:
-        block = _BLOCK.fullmatch(name)
-        in_last_block = block is not None and int(block[2]) == last[block[1]] and bool(_TEXT_OUTPUT.search(name))
-        # A loss on the video leaves the audio's layers out, and of two DiTs one may have none of the trained steps.
-        return in_last_block or "audio" in name or _dit_of(name) not in trained
-
+    in_last_block = {name for name in blamed if (b := _BLOCK.fullmatch(name)) and int(b[2]) == last[b[1]]}
+    # A loss on the video leaves the audio's layers out, and of two DiTs one may have none of the trained steps.
     trained = set(map(_dit_of, fed))
-    return [name for name in blamed if not is_unused(name)]
+    starved = [
+        name
+        for name in blamed
+        if not (name in in_last_block and _TEXT_OUTPUT.search(name))
+        and "audio" not in name
+        and _dit_of(name) in trained
+    ]
+    if not starved:
+        return
+    modules, ran = _modules(job)
+    homes = {name: _home(name, modules) for name in starved}
+    idle = {name for name, home in homes.items() if home and not any(lies_in(path, home) for path in ran)}
+    reached = {name for update in live for name, weight in update.weights.items() if weight.was_reached}
+    dead_ends = in_last_block - reached
+    cut_off = [name for name in starved if name not in idle and name not in dead_ends]
+    names = cut_off or starved
+    summary = (
+        f"{len(names)} of {counted(len(live[0].weights), 'trained weight')} had no gradient, or one of zero, in every "
+        f"update, while others had one: {listed(names)}."
+    )
+    fix = (
+        "Look for a detach() or a no_grad() on their path, or freeze them if they are not meant to train. "
+        + SCALE_THE_LOSS
+    )
+    finding = Finding(
+        cause=RULE.id, site=homes[names[0]] or GRADIENT_SITE, confidence="confirmed", summary=summary, fix=fix
+    )
+    if cut_off:
+        yield fault(finding)
+    else:
+        summary += " Either the output has no use for their layers, which is harmless, or their path is cut."
+        yield warning(replace(finding, confidence="likely", summary=summary))
+
+
+def _modules(job: Job) -> tuple[set[str], set[str]]:
+    """The modules whose calls capture can see, and those that it saw run."""
+    tables = {e.table for f in job.files if not f.process.site_filter for e in f.events if not e.record.compiled}
+    modules = {module.path for table in tables for module in table.layout.modules}
+    return modules, {slot.module for table in tables for slot in table.layout.slots}
+
+
+def _home(name: str, modules: set[str]) -> str:
+    """The module that holds a weight."""
+    path = name.removeprefix(f"{_dit_of(name)}.")
+    while path and path not in modules:
+        path = parent_of(path)
+    return path
 
 
 def _dit_of(name: str) -> str:
@@ -90,6 +90,20 @@ def _unexcused(weights: Mapping[str, Whole]) -> Iterator[str]:
     gated = any(w.was_zero and w.parts[0].matrix and w.norm and "lora_B" not in name for name, w in weights.items())
     for name, weight in weights.items():
         partner = weights.get(name.replace("lora_A", "lora_B")) if "lora_A" in name else None
-        reached = any(part.gradient is not None for part in weight.parts)
-        if weight.parts[0].named and not (partner and partner.was_zero) and not (gated and reached):
+        if weight.parts[0].named and not (partner and partner.was_zero) and not (gated and weight.was_reached):
             yield name
+
+
+RULE = Rule(
+    id="untrained-weights",
+    needs="training",
+    title="Some weights never get a gradient, while others do.",
+    evidence="A weight that the optimizer holds has a missing or zero gradient in every captured update, although "
+    "its module ran.",
+    healthy="LoRA's A has no gradient while its B is zero, and nor do weights behind another matrix of zeros. "
+    "Audio layers and a second model that no trained step uses are excused too. A layer that never ran, "
+    "or one in the last block whose result may feed nothing, gets a warning.",
+    fix="Look for a `detach()` or a `no_grad()` on their path, or freeze them.",
+    checks=(for_each_job(_check),),
+    rank=40,
+)

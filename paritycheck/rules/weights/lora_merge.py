@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from paritycheck.measure.case import Case, rounding_level
+from paritycheck.measure.case import Case
+from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.adapters import is_adapted, state_of, suspect_factor, update, weight_values
 from paritycheck.measure.modules.symptoms import (
     ModuleWeights,
@@ -12,6 +13,7 @@ from paritycheck.measure.modules.views import Half
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits, short, widen
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -73,3 +75,13 @@ def _precision(weight: np.ndarray, base: np.ndarray, delta: np.ndarray, adapter:
     if same_bits(cast(ways[best], dtype), weight):
         return f"Merging {best} gives the merged weight's bits.", True
     return f"Merging {best} comes nearest, with {shares[best]:.2%} of the merged weight's elements.", False
+
+
+RULE = Rule(
+    id="lora-merge",
+    title="One side has added the adapter into its weight.",
+    evidence="A merged weight is rounded, so it never matches an unmerged adapter once B is not zero. The finding "
+    "gives the share of the update that is lost.",
+    fix='Keep it unmerged. In sglang, use `merge_mode="dynamic"` with `quality="exact"`.',
+    explains={130: explain},
+)

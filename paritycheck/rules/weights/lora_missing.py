@@ -7,6 +7,7 @@ from paritycheck.measure.modules.symptoms import ModuleWeights, Symptom
 from paritycheck.measure.modules.views import Half, ModulePair, View
 from paritycheck.measure.modules.weights import differing
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -61,3 +62,12 @@ def _zero_on_one_side(case: Case, view: View, unit: ModulePair) -> Finding | Non
                 "of every target module, under the name that the receiver expects.",
             )
     return None
+
+
+RULE = Rule(
+    id="lora-missing",
+    title="One side has no adapter in some layers, or one of its two matrices is all zeros.",
+    evidence="The dump records each layer's adapter, its state, and whether its matrices are zero.",
+    fix="Load the adapter into every target module.",
+    explains={110: explain},
+)

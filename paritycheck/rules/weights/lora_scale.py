@@ -1,13 +1,18 @@
 """lora-scale: an adapter is applied at another scale."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from paritycheck.measure.case import Case, rounding_level
+from paritycheck.measure.case import Case
+from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.adapters import FACTORS, is_adapted, is_bound, same_factor, update
 from paritycheck.measure.modules.symptoms import ModuleWeights, Symptom
 from paritycheck.numerics.casts import fit_scale, relative_distance
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result import Finding
+from paritycheck.result.entry import Entry, warning
+from paritycheck.rules.rule import Rule
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -43,3 +48,40 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         fix=f"{fix} {hint if same_factors else 'Send A and B as they are, with no scale multiplied in.'}",
         evidence=(f"Rank: {case.both(ours.rank, theirs.rank)}.",),
     )
+
+
+def _dormant_scale(case: Case) -> Iterator[Entry]:
+    found: dict[str, tuple[float, float]] = {}
+    for group in {group.plan: group for group in case.judgement.matching.groups}.values():
+        scales = []
+        for row, rename in zip((group.pairs[0].left, group.pairs[0].right), group.plan.renames, strict=True):
+            weights = row.event.folder.weights(row.record.weights)
+            zero = {weight.module for weight in weights if weight.name == "lora_B" and weight.zero}
+            adapters = ((module.path, module.lora) for module in row.event.layout.modules if module.path in zero)
+            scales.append({rename(path): lora.scale for path, lora in adapters if lora and lora.state != "off"})
+        both = {path: (scale, scales[1][path]) for path, scale in scales[0].items() if path in scales[1]}
+        found |= {
+            path: (ours, theirs) for path, (ours, theirs) in both.items() if abs(ours - theirs) > 1e-6 * abs(ours)
+        }
+    if found:
+        path, (ours, theirs) = next(iter(found.items()))
+        summary = (
+            f"The LoRA scale is {case.both(f'{ours:g}', f'{theirs:g}')} in {len(found)} layers, such as {path}. That "
+            "changes nothing while B is zero. The sides will differ after the first update, unless the weight sync "
+            "multiplies the difference into B."
+        )
+        fix = "Use one alpha / rank and one strength on both."
+        yield warning(Finding(cause=RULE.id, site=path, confidence="likely", summary=summary, fix=fix), "run")
+
+
+RULE = Rule(
+    id="lora-scale",
+    needs="rollout",
+    title="The adapter has another scale, which is alpha / rank times any strength.",
+    evidence="The dump records each layer's scale. A scale that was multiplied into B shows in the weights.",
+    healthy="While B is zero the scale changes nothing, and a weight sync may multiply it into B later. That gets "
+    "a warning.",
+    fix="Set the scale that the finding gives, and send the adapter's config with it.",
+    checks=(_dormant_scale,),
+    explains={120: explain},
+)

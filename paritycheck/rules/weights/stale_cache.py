@@ -1,11 +1,19 @@
 """stale-cache: a forward used older weights than its parameters hold, as autocast's cache of casts does."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
 from paritycheck.dump.reader import Event
+from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.case import Case
 from paritycheck.measure.modules.history import earlier_versions, weight_at, when
 from paritycheck.measure.modules.symptoms import Symptom, UnequalRoot
 from paritycheck.measure.modules.views import Half, ModulePair, View
 from paritycheck.result import Finding
+from paritycheck.result.entry import Entry, fault, warning
+from paritycheck.rules.rule import Rule
+from paritycheck.run.dispositions import Disposition
 
 _COPY = "Clear whatever keeps a copy of these weights whenever they change."
 _AUTOCAST = (
@@ -75,7 +83,70 @@ def _was_exact(case: Case, view: View, side: int, version: Event, half: Half, ou
         return False
     sites = [view.plan.sites[index] for index in outputs]
     for group in case.judgement.matching.groups:
-        row = (group.pairs[0].left, group.pairs[0].right)[side]
+        row = group.pairs[0][side]
         if row.record.weights == version.record.weights and all(site in group.plan.sites for site in sites):
             return all(group.equal[group.plan.sites.index(site)] for site in sites)
     return False
+
+
+def _weights_in_use(call: Event) -> dict[tuple[str, str], str]:
+    """The digests of the parameters that can move the output, in the dtype that autocast gives them."""
+    weights = [weight for weight in call.folder.weights(call.record.weights) if not weight.buffer]
+    dormant = {weight.module for weight in weights if weight.name == "lora_B" and weight.zero}
+    return {
+        (weight.module, weight.name): weight.casts.get(call.record.autocast or "", weight.digest)
+        for weight in weights
+        if not (weight.name == "lora_A" and weight.module in dormant)
+    }
+
+
+def _unmoved_output(case: Case) -> Iterator[Entry]:
+    for side, rows in zip(case.sides, case.rows, strict=True):
+        first: dict[tuple, Event] = {}
+        repeats: dict[tuple, list[tuple[Event, Event]]] = defaultdict(list)
+        for row in rows if len({row.record.weights for row in rows}) > 1 else ():
+            if (
+                (output := row.site(OUTPUT)) is None
+                or case.judgement.rows[row] is Disposition.IGNORED
+                or row.record.weights is None
+            ):
+                continue
+            record = row.record
+            earlier = first.setdefault(
+                (row.event.folder, record.instance, record.adapters, row.key, output.digest), row.event
+            )
+            if earlier.record.weights != record.weights:
+                repeats[row.event.folder, earlier.record.weights, record.weights].append((earlier, row.event))
+        unmoved, changed, under_autocast = 0, list[str](), False
+        for calls in repeats.values():
+            before, after = map(_weights_in_use, calls[0])
+            if modules := [name[0] for name, digest in before.items() if after.get(name, digest) != digest]:
+                unmoved, changed = unmoved + len(calls), max(changed, modules, key=len)
+                under_autocast = under_autocast or all(call.record.autocast for call in calls[0])
+        if unmoved:
+            summary = (
+                f"The weights changed and the output did not: {unmoved} {side} rows repeat an earlier output bit for "
+                f"bit, although {len(changed)} parameters had other values. A KL term between the two is then zero."
+            )
+            finding = Finding(cause=RULE.id, site=changed[0], confidence="confirmed", summary=summary, fix=_AUTOCAST)
+            if under_autocast:
+                yield fault(finding, scope="run")
+            else:
+                summary += " Either something keeps a copy of them, or they changed too little to move a single bit."
+                yield warning(replace(finding, confidence="likely", summary=summary, fix=_COPY), "run")
+
+
+RULE = Rule(
+    id="stale-cache",
+    needs="rollout",
+    title="A forward pass used older weights than its parameters held.",
+    evidence="Autocast keeps its casts of the weights until its outermost block ends. Either the two sides have "
+    "equal parameters and one gives the output of older ones, or one side repeats an output bit for bit "
+    "after its weights changed.",
+    healthy="A change that is lost in the cast to autocast's dtype, or that lies in LoRA's A while B is zero, "
+    "does not count. Without autocast, an output that stays the same gets a warning, since a tiny update "
+    "can do that too.",
+    fix="Call `torch.clear_autocast_cache()` after each update or swap, and clear any other copy.",
+    checks=(_unmoved_output,),
+    explains={170: explain},
+)

@@ -10,6 +10,7 @@ from paritycheck.measure.modules.views import Held, ModulePair
 from paritycheck.measure.modules.weights import differing, same_source, weight_finding
 from paritycheck.numerics.dtypes import cast, epsilon, is_float, same_bits
 from paritycheck.result import Finding
+from paritycheck.rules.rule import Rule
 
 _FIX = (
     "Check how the loader or the sync lays this tensor out: whether it transposes it, and in which order it joins and "
@@ -85,3 +86,12 @@ def _how(left: np.ndarray, right: np.ndarray) -> str:
             run = len(order) // (1 + int(np.count_nonzero(np.diff(np.array(order)) != 1)))
             return f"with the {words} in another order, in runs of about {run}"
     return "in other places"
+
+
+RULE = Rule(
+    id="weight-layout",
+    title="A weight has the same numbers on both sides, but transposed, interleaved or cut into other slices.",
+    evidence="Any dump shows this for an adapter. Other weights need `--values all`.",
+    fix="Join and cut fused weights in one order.",
+    explains={150: explain},
+)

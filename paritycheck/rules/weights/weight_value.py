@@ -10,6 +10,7 @@ from paritycheck.measure.modules.views import ModulePair, View
 from paritycheck.measure.modules.weights import same_source, weight_finding
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.result import Finding
+from paritycheck.rules.rule import ONLY_SAYS_THAT_VALUES_DIFFER, Rule
 
 _RESTORE = "Put the policy's weights back after the swap, such as an EMA's for evaluation, before the next {}."
 
@@ -78,3 +79,15 @@ def _parted(case: Case, unit: ModulePair, name: str) -> tuple[str, str] | None:
         "then is equal, so the difference came with the update or the sync that followed.",
         "Compare what enters that update: the loss, the advantages, the optimizer's settings and the library versions.",
     )
+
+
+RULE = Rule(
+    id="weight-value",
+    title="A weight is stale, belongs to another module, is zero, or is simply different.",
+    evidence="The finding says when each side last held the other's values. Unequal weights never excuse a row "
+    "with grad, because that is what a broken weight sync looks like.",
+    healthy="Rows that an update separates from their rollout are off-policy, and their weights are not compared.",
+    fix="Repair the weight sync, the swap or the loader.",
+    explains={160: explain},
+    unacceptable=ONLY_SAYS_THAT_VALUES_DIFFER,
+)

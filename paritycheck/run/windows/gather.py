@@ -8,6 +8,7 @@ from pathlib import Path
 from paritycheck.dump.fingerprints import key_fraction, row_keys
 from paritycheck.dump.reader import Dump, Event, Folder
 from paritycheck.dump.windows import Part
+from paritycheck.run.run import Run
 from paritycheck.run.sides import Sides, split_sides
 from paritycheck.run.windows.stretches import Load, Stretch, Stretches, calls_of, sampled_keys
 
@@ -23,6 +24,10 @@ class Gathered:
     # Rows with grad that both sides would keep and that the engine's folders lack, and those of them that are excused.
     lacking: int
     missed: int
+
+    @property
+    def run(self) -> Run:
+        return Run(self.split, is_window=True, is_missed=bool(self.missed))
 
     def events(self, side: str) -> list[Event]:
         return [event for sides in self.split for name, own in sides.events.items() if name == side for event in own]

@@ -12,8 +12,6 @@ from paritycheck.result.windows import Onset, Outcome, WindowVerdict
 from paritycheck.run.windows.gather import Gathered
 
 _SIDES = ("train", "rollout")
-MISSED = "the engine captured none of the latents that this window trained"
-EMPTY = "this window holds no on-policy row that both sides kept"
 
 
 @dataclass(frozen=True)
@@ -70,11 +68,9 @@ def changes(before: dict[str, Circumstances], now: dict[str, Circumstances]) -> 
         yield "the trainer's weights changed, and the rollout's did not"
 
 
-def sum_up(number: int, window: Gathered, result: Result, changed: Sequence[str]) -> WindowVerdict:
-    outcome: Outcome = result.verdict
-    if result.doubts[:1] in ((MISSED,), (EMPTY,)):
-        outcome = "missed" if result.doubts[0] == MISSED else "empty"
-    finding = next((each for each in result.findings if not each.waived), None) if outcome == "mismatch" else None
+def sum_up(number: int, window: Gathered, result: Result, is_idle: bool, changed: Sequence[str]) -> WindowVerdict:
+    outcome: Outcome = ("missed" if window.missed else "empty") if is_idle else result.verdict
+    finding = next(iter(result.standing), None) if outcome == "mismatch" else None
     standard = (*result.standard.failures, *result.standard.doubts) if result.standard else ()
     reasons = (*result.failures, *result.doubts, *standard, *result.warnings)
     ratio, opening = (result.loss and result.loss.ratio) or result.log_prob, window.parts[0].window
@@ -112,23 +108,3 @@ def onset(windows: Sequence[WindowVerdict]) -> Onset | None:
         between.insert(0, "the first update" if last.optimizer_steps + steps == 1 else f"optimizer steps: {steps}")
     between.append(f"time: {timedelta(seconds=round(max(0, first.time - last.time) / 1e9))}")
     return Onset(last_good=last.number, first_bad=first.number, between=tuple(between))
-
-
-def with_history(result: Result, windows: Sequence[WindowVerdict], engine_went_on: bool) -> Result:
-    """A whole dump's result, with what only its windows show."""
-    found = onset(windows)
-    result = replace(result, windows=tuple(windows), onset=found)
-    if found and result.verdict != "mismatch":
-        bad = next(window for window in windows if window.number == found.first_bad)
-        why = f"{bad.cause} at {bad.site}" if bad.cause else bad.reason
-        result = replace(result, failures=(*result.failures, f"Judged alone, {bad.name} is a mismatch: {why}"))
-    if not (missed := [window for window in windows if window.outcome == "missed"]):
-        return result
-    if engine_went_on and not any(window.rows for window in windows if window.number > missed[-1].number):
-        doubt = (
-            f"The engine went on sampling, yet none of its latents were trained in {missed[-1].name}. Either the "
-            "trainer changes its latents, or an engine that feeds it is missing. Copy in every host's folders"
-        )
-        return replace(result, doubts=(*result.doubts, doubt))
-    note = f"The engine's capture missed {len(missed)} of the trainer's windows, the first being {missed[0].name}."
-    return replace(result, notes=(note, *result.notes))

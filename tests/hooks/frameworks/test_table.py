@@ -1,5 +1,6 @@
 """Each entry of the table, against a small function with the signature and the results of the framework's own."""
 
+import importlib
 import sys
 from importlib import import_module
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import torch
 from paritycheck import attach
 from paritycheck.hooks.frameworks.entries import frameworks
 from tests.hooks.support import Toy, cli, events, holds, script, sites
+from tests.support import ROOT
 
 SIGMAS = torch.tensor([1.0, 0.75, 0.5, 0.0])
 TIMESTEPS = SIGMAS[:-1] * 1000
@@ -151,9 +153,11 @@ def test_unirls_step(out, write_module):
     assert_holds(step, {"noise_level": 0.7, "sde_type": "sde", "log_prob_no_const": False}, **SCORE, **SECOND)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(("strategy", "sde_type"), [("Flow", "sde"), ("CPS", "cps"), ("Dance", "dance")])
-def test_the_installed_unirl(out, strategy, sde_type):
-    kernels = pytest.importorskip("unirl.sde.kernels", reason="UniRL needs Python 3.12, and is not in the lock")
+def test_the_installed_unirl(out, monkeypatch, strategy, sde_type):
+    monkeypatch.syspath_prepend(ROOT / ".venv" / "unirl-0.2.0")
+    kernels = importlib.import_module("unirl.sde.kernels")
     attach(Toy(), out)
     kernel = getattr(kernels, f"{strategy}SDEStrategy")()
     following, log_prob, mean = kernel.denoise(OUTPUT, SAMPLE, SIGMAS[1], SIGMAS[2], eta=0.7)

@@ -1,18 +1,29 @@
-"""The notes of a result: what was inferred, and what the capture could not see."""
+"""inferred: what was inferred about a run, and what the capture could not see."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from paritycheck.dump.reader import Dump
 from paritycheck.dump.sites import DRAWN, NEXT
+from paritycheck.measure.case import Case
 from paritycheck.pairing.samples import Step
 from paritycheck.pairing.sites.assembly import Assembled
 from paritycheck.pairing.sites.groups import Group
 from paritycheck.pairing.sites.implementations import differ, families_on
-from paritycheck.pairing.timeline import updates_by_hand
+from paritycheck.result.entry import Entry, note
+from paritycheck.rules.rule import Rule
 from paritycheck.run.sides import Sides
+from paritycheck.run.updates import updates_by_hand
 
 
-def capture_notes(dumps: Sequence[Dump], split: Sequence[Sides]) -> tuple[str, ...]:
+def _check(case: Case) -> Iterator[Entry]:
+    matching = case.judgement.matching
+    texts = _capture_notes(case.run.dumps, case.run.split)
+    if matching.pairs:
+        texts += _judging_notes(case.sides, matching.groups, matching.pairing.steps[1])
+    return (note(RULE.id, text) for text in texts)
+
+
+def _capture_notes(dumps: Sequence[Dump], split: Sequence[Sides]) -> tuple[str, ...]:
     folders = [folder for dump in dumps for folder in dump.folders]
     notes = [note for folder in folders for note in folder.notes]
     if inferred := sum(sides.inferred_calls for sides in split):
@@ -30,7 +41,7 @@ def capture_notes(dumps: Sequence[Dump], split: Sequence[Sides]) -> tuple[str, .
     return tuple(dict.fromkeys(notes))
 
 
-def judging_notes(sides: tuple[str, str], groups: Sequence[Group], steps: Sequence[Step]) -> tuple[str, ...]:
+def _judging_notes(sides: tuple[str, str], groups: Sequence[Group], steps: Sequence[Step]) -> tuple[str, ...]:
     notes = []
     pairs = [group.pairs[0] for group in groups]
     for side, rows in zip(sides, ([pair.left for pair in pairs], [pair.right for pair in pairs]), strict=True):
@@ -54,3 +65,14 @@ def judging_notes(sides: tuple[str, str], groups: Sequence[Group], steps: Sequen
     if sides[0] == "train" and any(a and b and a.digest != b.digest for a, b in stored):
         notes.append("The engine rounds each next latent after scoring it, so even a perfect run has a log-prob gap.")
     return tuple(notes)
+
+
+RULE = Rule(
+    id="inferred",
+    effect="note",
+    title="Something about the run was inferred, or could not be seen.",
+    evidence="The report says when it inferred which pass is the rollout, took a change of the weights for an "
+    "update, joined ranks, or saw only the inputs and the output of a compiled model.",
+    checks=(_check,),
+    rank=100,
+)

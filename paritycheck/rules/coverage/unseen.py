@@ -1,4 +1,4 @@
-"""What an engine ran, and its capture does not show."""
+"""unseen: an engine ran something that its capture does not show."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -6,6 +6,17 @@ from itertools import groupby
 from paritycheck.dump.engines import engine_of
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.dump.sites import member_site
+from paritycheck.measure.case import Case
+from paritycheck.result.entry import Entry, doubt
+from paritycheck.rules.rule import Rule
+
+
+def _check(case: Case) -> Iterator[Entry]:
+    matching = case.judgement.matching
+    folders = dict.fromkeys(event.folder for events in matching.pairing.events for event in events)
+    scores = case.is_training and any(event.record.kind == "step" for event in matching.pairing.events[0])
+    trained = {(pair.recorded[1].event.folder, pair.right.record.seq) for pair in matching.pairs if scores}
+    return (doubt(RULE.id, text) for text in (*stepless_requests(folders, trained), *unread_weights(folders)))
 
 
 def stepless_requests(folders: Iterable[Folder], trained: set[tuple[Folder, int]]) -> Iterator[str]:
@@ -53,3 +64,14 @@ def unread_weights(folders: Iterable[Folder]) -> Iterator[str]:
                     "never in memory when capture could read them. Turn off the engine's layerwise offload, or its "
                     "compilation and caches, for this run"
                 )
+
+
+RULE = Rule(
+    id="unseen",
+    effect="doubt",
+    title="An engine ran something that its capture does not show.",
+    evidence="A rollout request has no recorded step, or a weight was never in memory when capture could read it.",
+    fix="Name the engine's own step function with `--tap`, or turn off its layerwise offload for this run.",
+    checks=(_check,),
+    rank=45,
+)

@@ -1,0 +1,46 @@
+"""no-gradient: the loss has a gradient, and none of it reaches the optimizer."""
+
+from collections.abc import Iterator
+
+from paritycheck.measure.case import Case
+from paritycheck.result import Finding
+from paritycheck.result.entry import Entry, fault
+from paritycheck.rules.rule import Rule
+from paritycheck.rules.update.jobs import GRADIENT_SITE, SCALE_THE_LOSS, for_each_job
+from paritycheck.run.jobs import Job
+
+
+def _check(case: Case, job: Job) -> Iterator[Entry]:
+    whole = [update for update in job.updates if update.is_whole]
+    if any(update.norm for update in whole):
+        return
+    numbers = {update.number for update in whole}
+    # A zero advantage or clipping can leave a loss with no gradient to give.
+    pulling = [
+        b for b in job.backwards if b.update in numbers and (not b.ratios or any(any(r.pulled) for r in b.ratios))
+    ]
+    missing = all(part.gradient is None for u in job.updates for own in u.ranks.values() for part in own.values())
+    if pulling and (missing or any(backward.ratios for backward in pulling)):
+        finding = Finding(
+            cause=RULE.id,
+            site=GRADIENT_SITE,
+            confidence="confirmed",
+            summary="The loss had a gradient, and no weight had one at any update.",
+            fix="Check that the optimizer holds the weights that the DiT uses, and that zero_grad() comes after "
+            f"step(). {SCALE_THE_LOSS}",
+        )
+        yield fault(finding)
+
+
+RULE = Rule(
+    id="no-gradient",
+    needs="training",
+    title="The loss has a gradient, and no weight has one at any update.",
+    evidence="A backward pass reached the model's output, and every gradient that the optimizer received was "
+    "missing or zero.",
+    healthy="A loss whose advantages are all zero, or whose samples are all clipped, has no gradient to give.",
+    fix="Check that the optimizer holds the weights that the model uses, that `zero_grad()` comes after "
+    "`step()`, and that an fp16 loss is scaled.",
+    checks=(for_each_job(_check),),
+    rank=30,
+)

@@ -1,0 +1,65 @@
+"""A loss that clips its on-policy samples before any update."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import paritycheck
+from tests.loss import lab
+from tests.loss.test_ratio import causes, said
+
+
+def rounding_otherwise(model):
+    """The trainer's last layer adds up its products in two halves, as another kernel might."""
+    layer = model.out
+
+    def forward(x):
+        if not torch.is_grad_enabled():
+            return torch.nn.functional.linear(x, layer.weight, layer.bias)
+        first, second = map(torch.nn.functional.linear, x.chunk(2, -1), layer.weight.chunk(2, -1))
+        return first + second + layer.bias.to(first.dtype)
+
+    layer.forward = forward
+
+
+@pytest.mark.parametrize("taps", ["both", "rollout", "none"])
+def test_a_rounded_latent_under_a_narrow_range_and_each_way_out(judge, taps):
+    options = {"dtype": "bfloat16", "taps": taps}
+    result = judge(clip=1e-5, **options)
+    assert result.verdict == "mismatch" and len(result.findings) == 1, said(result)
+    assert causes(result)[0] in ("rounded-after-scoring", "clipped")
+    wide = float(re.search(r"widen the clip range to ([\d.e-]+)\.$", result.findings[0].fix)[1])
+    for mended in (judge(clip=wide, **options), judge(clip=1e-5, recompute=True, **options)):
+        assert (mended.verdict, mended.warnings) == ("parity", ()), said(mended)
+
+
+def test_it_is_a_mismatch_whatever_else_was_accepted(dump):
+    folder = dump(dtype="bfloat16", taps="both", clip=1e-5)
+    result = paritycheck.compare(folder, accept=["rounded-after-scoring", "rounding"])
+    assert (result.verdict, [one.cause for one in result.standing]) == ("mismatch", ["clipped"])
+    assert paritycheck.compare(folder, accept=["rounded-after-scoring", "clipped"]).verdict == "equivalent"
+
+
+def test_it_is_told_beside_mere_rounding_and_not_beside_a_fault(judge):
+    result = judge(dtype="bfloat16", taps="none", clip=1e-5, prepare=rounding_otherwise)
+    assert causes(result) == ["kernel", "clipped"] and "align the two sides' kernels" in result.findings[1].fix
+    assert causes(judge(taps="both", fault="shuffled")) == ["old-log-prob"]
+
+
+def test_a_few_clipped_samples_are_a_warning(judge):
+    options = {"dtype": "bfloat16", "taps": "both", "batch": 8}
+    largest = judge(**options).loss.ratio.largest
+    result = judge(clip=largest * 0.49, **options)
+    assert 0.01 < result.loss.ratio.clipfrac <= 0.1, said(result)
+    assert result.verdict == "parity" and any(warning.startswith("clipped: ") for warning in result.warnings)
+
+
+def test_a_standard_that_claims_parity_for_a_spoiled_run_opens_and_the_run_fails(tmp_path):
+    lab.capture(dump := tmp_path / "dump", fault="detached")
+    paritycheck.record(dump, standard=(standard := tmp_path / "standard.json"), accept="untrained-weights")
+    stored = json.loads(standard.read_text())
+    standard.write_text(json.dumps(stored | {"accept": []}))
+    result = paritycheck.compare(dump, standard=standard)
+    assert stored["portable"]["parity"] and (result.verdict, causes(result)) == ("mismatch", ["untrained-weights"])
