@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from types import ModuleType
 from unittest import mock
 
@@ -79,6 +80,14 @@ def _offload(dit):
     manager = layerwise_offload.LayerwiseOffloadManager(dit, **sizes, enabled=True, pin_cpu_memory=False)
     assert dit.blocks[-1].scale_shift_table.shape == (1,)
     dit.layerwise_offload_managers = [manager]
+    calls = itertools.count()
+
+    def release(module, args):
+        """Some calls begin with no layer on the device, as a request's first does, and the others with one."""
+        if next(calls) % 4 == 0:
+            manager.release_all()
+
+    dit.register_forward_pre_hook(release)
 
 
 def offloaded(dit):
