@@ -41,8 +41,8 @@ def evaluate(run: Run, policy: Policy, target: Target | None = None, progress: P
         return _conclude(run, Facts(), [], policy, target)
     # Windows come first, since they show which rows the engine's capture missed.
     windows, of_windows = _windows(run, policy) if run.is_one_run and not run.is_window else ((), [])
-    case = measure_run(run, policy.clip_range, progress)
-    entries = [*diagnose(case, run_checks(case)), *of_windows]
+    case = measure_run(run, policy.clip_range, policy.flags, progress)
+    entries = [*of_windows, *diagnose(case, run_checks(case))]
     details = {"windows": windows, "onset": history.onset(windows)}
     return _conclude(run, facts_of(case), entries, policy, target, case, progress, **details)
 
@@ -75,16 +75,16 @@ def _conclude(
     found = [*found, *unequal_sites(facts.sites), *metric_entries(run.metrics or {}, facts.log_prob), *notes]
     waived = waive(found, facts.sites, policy.config.waivers)
     entries, acceptance = policy.accept(waived.entries), None
-    if case is not None:
-        if policy.config.accept:
-            entries, acceptance = look_behind(case, facts, entries, policy, progress)
-        entries = [locate(case, entry) for entry in entries]
+    if case is not None and policy.config.accept:
+        entries, acceptance = look_behind(case, facts, entries, policy, progress)
     series = tuple(Series(name=name, observed=points) for name, points in (run.metrics or {}).items())
     if target is not None:
         in_doubt = any(entry.effect == "doubt" for entry in entries)
         checked = check_run(observe(run, facts, verdict(entries)), target, policy.config, in_doubt)
         entries += standard_entries(checked)
         series, details["standard"] = checked.series or series, checked.check
+    if case is not None:
+        entries = [locate(case, entry) for entry in entries]
     return build_result(
         facts,
         policy.tighten(entries),

@@ -41,6 +41,8 @@ class Policy:
     strict: bool = False
     # Rules that an older standard accepts, and that can no longer be accepted.
     lapsed: tuple[str, ...] = ()
+    # The flags that ask for it.
+    flags: tuple[str, ...] = ()
 
     @property
     def accepted_differences(self) -> tuple[str, ...]:
@@ -90,11 +92,18 @@ def policy_of(
     if model is not None and not kept:
         raise InputError("--model names the model that --accept replays. Add --accept rounding, or leave it out.")
     rulings = Config(waivers=merged.waivers, tolerances=merged.tolerances, accept=kept)
-    return Policy(config=rulings, clip_range=clip_range, model=model, strict=strict, lapsed=lapsed)
+    given = Options(config=config, clip_range=clip_range, accept=kept, model=model, strict=strict)
+    return Policy(
+        flags=flags_of(given), config=rulings, clip_range=clip_range, model=model, strict=strict, lapsed=lapsed
+    )
 
 
 def command_line(words: Sequence[object], options: Options) -> str:
     """A command of ours that judges by the same options."""
+    return shlex.join(["paritycheck", *map(str, words), *flags_of(options)])
+
+
+def flags_of(options: Options) -> tuple[str, ...]:
     flags: list[object] = []
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
@@ -102,7 +111,7 @@ def command_line(words: Sequence[object], options: Options) -> str:
             flags += [word for kind in _listed(options["accept"]) for word in (flag, kind)]
         elif value and (name, value) != ("clip_range", DEFAULT_CLIP_RANGE):
             flags += [flag] if value is True else [flag, value]
-    return shlex.join(["paritycheck", *map(str, (*words, *flags))])
+    return tuple(map(str, flags))
 
 
 def _listed(accept: str | Sequence[str]) -> tuple[str, ...]:

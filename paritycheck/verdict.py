@@ -38,9 +38,14 @@ def build_result(facts: Facts, entries: Sequence[Entry], **details: Any) -> Resu
         loss=facts.loss and replace(facts.loss, remarks=texts("note", "loss"), compared_updates=compared_updates),
         ledger=(*_ledger_lines(entries), *facts.ledger),
     )
+    decided = verdict(entries)
+    commands = (
+        entry.command for entry in entries if entry.effect == "doubt" and entry.text and decided == "inconclusive"
+    )
     return Result(
         **vars(measured),
-        verdict=verdict(entries),
+        verdict=decided,
+        command=next(commands, None),
         findings=tuple(_flagged(entry.finding, entry) for entry in shown if entry.finding),
         failures=texts("fault", "run", "rows", "loss"),
         doubts=texts("doubt", "run", "rows", "loss"),
@@ -58,7 +63,10 @@ def _is_root_fault(entry: Entry) -> bool:
 
 def _flagged(finding: Finding, entry: Entry) -> Finding:
     waived, accepted = entry.effect == "waived", entry.effect in ("accepted", "excused")
-    return replace(finding, sites=finding.all_sites, waived=waived, accepted=accepted)
+    # No finding is called "unknown".
+    finding = replace(finding, title=finding.title or "a difference") if finding.cause == "unknown" else finding
+    of_tensors = entry.scope == "tensors" or entry.explains_rest
+    return replace(finding, sites=finding.all_sites, waived=waived, accepted=accepted, explains_tensors=of_tensors)
 
 
 def _marked(site: Site, entry: Entry) -> Site:

@@ -1,6 +1,7 @@
 """`record`, for the command line, the pytest plugin and Python callers."""
 
 import os
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from paritycheck.api.request import own_metrics
 from paritycheck.dump.reader import open_dump
 from paritycheck.errors import InputError
 from paritycheck.evaluate import evaluate
-from paritycheck.policy import Options, PathLike, command_line, policy_of
+from paritycheck.policy import Options, PathLike, policy_of
 from paritycheck.progress import Progress, no_progress
 from paritycheck.result import Result
 from paritycheck.run.run import Run
@@ -28,6 +29,8 @@ class Recording:
     # Old against new, a line for each change.
     changes: tuple[str, ...]
     warnings: tuple[str, ...]
+    # Each run's, without the standard.
+    results: tuple[Result, ...]
 
 
 def record(
@@ -51,20 +54,21 @@ def record(
     old = load_standard(target) if target.exists() else None
     policy = policy_of(old, **options)
     given = [*map(load_stream, streams)]
-    observations, warnings = [], []
+    observations, warnings, results = [], [], []
     for index, split in enumerate(_runs(dumps, len(streams), progress)):
         folders = [sides.dump.path for sides in split]
         name = str(folders[0] if split else streams[index])
         run = Run(split, given[index] if given else own_metrics(folders), name)
         result = evaluate(run, policy, progress=progress)
-        accepted: Options = {**options, "accept": policy.config.accept}
-        warnings += _require_pass(name, result, command_line(["compare", *folders], accepted), allow_mismatch)
+        command = shlex.join(["paritycheck", "compare", *map(str, folders), *policy.flags])
+        warnings += _require_pass(name, result, command, allow_mismatch)
         warnings += (*result.warnings, *stream_notes(run.metrics))
+        results.append(result)
         observations.append(observe(run, result, result.verdict))
     new = build_standard(observations, old, target, policy.config, metric_globs)
     save_standard(target, new)
     changes = tuple(describe_change(old, new, observations[0].machine_class))
-    return Recording(old is None, changes, tuple(dict.fromkeys(warnings)))
+    return Recording(old is None, changes, tuple(dict.fromkeys(warnings)), tuple(results))
 
 
 def _runs(paths: Sequence[Path], streams: int, progress: Progress) -> Iterable[Sequence[Sides]]:

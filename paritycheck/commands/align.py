@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paritycheck.commands import options
-from paritycheck.commands.compare import EXIT_CODES
+from paritycheck.commands.compare import EXIT_CODES, print_report
 from paritycheck.commands.console import progress, say
 from paritycheck.errors import InputError
 from paritycheck.files import write_whole
@@ -37,6 +37,7 @@ def align(
     ] = None,
     *,
     policy: "Options",
+    verbose: options.Verbose = False,
 ) -> None:
     """Run a recipe, change it as the findings say, and repeat until it has parity.
 
@@ -56,6 +57,7 @@ def align(
     if out.exists() and not is_recipe(out):
         raise InputError(f"{out}: it is not a recipe, so it will not be replaced. Give --out a new name.")
     alignment = align_recipe(loaded, prepare(dumps), partial(_compare, policy), say)
+    print_report(alignment.result, verbose)
     _conclude(alignment, out)
     sys.exit(EXIT_CODES[alignment.result.verdict])
 
@@ -69,13 +71,11 @@ def _compare(policy: "Options", recipe: "Recipe", paths: Sequence[Path]) -> "Res
 
 
 def _conclude(alignment: "Alignment", out: Path) -> None:
-    from paritycheck.report.terminal import WIDTH, render
     from paritycheck.report.text import printable
 
-    print(render(alignment.result, width=WIDTH, colour=False))
     aligned = alignment.result.verdict in PASSES
     outcome = "Aligned" if aligned else "Not aligned: no further setting helps"
-    lines = [f"{outcome}. Rounds: {alignment.rounds}, changes: {len(alignment.changes)}."]
+    lines = ["", f"{outcome}. Rounds: {alignment.rounds}, changes: {len(alignment.changes)}."]
     for change in alignment.changes:
         lines += [f"  {change}", f"    {change.finding.summary}"]
     if not aligned:

@@ -28,6 +28,7 @@ def compare(
     metric_globs: options.MetricGlobs = None,
     *,
     policy: "Options",
+    verbose: options.Verbose = False,
     json: options.JsonFile = None,
     markdown: options.MarkdownFile = None,
     junit: options.JunitFile = None,
@@ -63,7 +64,7 @@ def compare(
     try:
         write_reports(reports, result)
     finally:
-        print_report(result, to_stderr=STDOUT in reports.values())
+        print_report(result, verbose, to_stderr=STDOUT in reports.values())
     sys.exit(EXIT_CODES[result.verdict])
 
 
@@ -75,10 +76,10 @@ def _tune_memory() -> None:
     bytes(16 << 20)
 
 
-def print_report(result: "Result", to_stderr: bool) -> None:
+def print_report(result: "Result", verbose: bool, to_stderr: bool = False) -> None:
     from paritycheck.report.terminal import WIDTH, render
 
     stream = sys.stderr if to_stderr else sys.stdout
     colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     width = min(max(shutil.get_terminal_size().columns, 40), 120) if stream.isatty() else WIDTH
-    print(render(result, width=width, colour=colour), end="", file=stream, flush=True)
+    print(render(result, width=width, colour=colour, verbose=verbose), end="", file=stream, flush=True)

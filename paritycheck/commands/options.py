@@ -90,6 +90,7 @@ def judges(command: Callable[..., None]) -> Callable[..., None]:
 
 
 # The reports.
+Verbose = Annotated[bool, typer.Option("--verbose", help="Print the full evidence.")]
 JsonFile = Annotated[Path | None, path_option("--json", metavar="FILE", text="Write the result as JSON; - is stdout.")]
 MarkdownFile = Annotated[Path | None, path_option("--markdown", metavar="FILE", text="Write a Markdown summary.")]
 JunitFile = Annotated[Path | None, path_option("--junit", metavar="FILE", text="Write JUnit XML.")]

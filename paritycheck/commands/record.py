@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paritycheck.commands import options
+from paritycheck.commands.compare import print_report
 from paritycheck.commands.console import progress, say
 from paritycheck.report.text import printable
 
@@ -26,6 +27,7 @@ def record(
     metric_globs: options.MetricGlobs = None,
     *,
     policy: "Options",
+    verbose: options.Verbose = False,
     allow_mismatch: Annotated[bool, typer.Option("--allow-mismatch", help="Record a run that fails parity.")] = False,
 ) -> None:
     """Record a standard that later runs must reproduce.
@@ -45,6 +47,8 @@ def record(
             **policy,
             progress=meter,
         )
+    for result in recording.results if verbose else ():
+        print_report(result, verbose)
     state = "new" if recording.created else "old -> new" if recording.changes else "nothing changed"
     for line in (f"Recorded {standard} ({state})", *(f"  {change}" for change in recording.changes)):
         print(printable(line))

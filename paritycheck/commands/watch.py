@@ -50,6 +50,7 @@ def watch(
     standard: options.StandardFile = None,
     *,
     policy: "Options",
+    verbose: options.Verbose = False,
     json: options.JsonFile = None,
     markdown: options.MarkdownFile = None,
     junit: options.JunitFile = None,
@@ -86,8 +87,10 @@ def watch(
             if "mismatch" not in outcomes:
                 write_reports(reports, result)
             outcomes.append(window.outcome)
-            if exit_on_mismatch and window.outcome == "mismatch":
-                print_report(result, to_stderr=lines is sys.stderr)
+            last = exit_on_mismatch and window.outcome == "mismatch"
+            if last or verbose:
+                print_report(result, verbose, to_stderr=lines is sys.stderr)
+            if last:
                 break
         if not outcomes:
             raise InputError(f"{paths[0]}: no window of a trainer is complete. Give the dumps of both sides.")

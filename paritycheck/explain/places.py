@@ -11,8 +11,10 @@ from paritycheck.result.entry import Entry
 
 
 def locate(case: Case, entry: Entry) -> Entry:
-    """Give a finding its places in the code of both sides, and in a built-in run the recipe's keys for its fix."""
-    if (finding := entry.finding) is None:
+    """Give a finding its places in the code of both sides, and a recipe's keys. Give a doubt its command."""
+    if entry.effect == "doubt" and entry.text and not entry.command:
+        entry = replace(entry, command=case.again())
+    if (finding := entry.finding) is None or entry.scope == "standard":
         return entry
     flags = " ".join(f"--set {key}={value}" for key, value in finding.settings.items())
     fix = f"{finding.fix} For this recipe, give {flags}." if flags and case.is_recipe else finding.fix

@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from paritycheck.dump.reader import Dump, Stored
+from paritycheck.dump.hook_points import hook_points
+from paritycheck.dump.reader import Stored
 from paritycheck.dump.schema import RECIPE_FILE
 from paritycheck.dump.sites import is_output
 from paritycheck.measure.judgement import Judgement, judge
@@ -16,11 +17,11 @@ from paritycheck.numerics.distances import measure
 from paritycheck.numerics.dtypes import cast, is_float, same_bits, short, widen
 from paritycheck.pairing.sites.groups import Group, match_sites
 from paritycheck.pairing.stage import pair_rows
-from paritycheck.private import shell_line
 from paritycheck.progress import Progress
 from paritycheck.result import Finding
 from paritycheck.result.entry import Entry, fault
 from paritycheck.result.log_probs import LogProb
+from paritycheck.run.again import Changes, capture_again
 from paritycheck.run.dispositions import Disposition
 from paritycheck.run.rows import DumpRow
 from paritycheck.run.run import Run
@@ -32,8 +33,8 @@ _ULP_BINS = ("by 1", "by 2", "by up to 4", "by up to 16", "by up to 256", "by mo
 class Case:
     sides: tuple[str, str]
     rows: tuple[Sequence[DumpRow], Sequence[DumpRow]]
-    # The command that captures the same run with every value.
-    capture: str
+    # The flags that the run is judged by, for the commands that findings and doubts print.
+    flags: tuple[str, ...]
     judgement: Judgement
     log_prob: LogProb | None
     training: Training
@@ -47,6 +48,21 @@ class Case:
     @property
     def run(self) -> Run:
         return self.judgement.matching.pairing.run
+
+    def again(self, changes: Changes | None = None) -> str:
+        """The command that captures and judges the same run once more, with these flags of `dump` changed."""
+        return capture_again(self.run.dumps, changes or {}, self.flags)
+
+    @cached_property
+    def capture(self) -> str:
+        return self.again({"--values": ["all"]})
+
+    @property
+    def with_a_tap(self) -> str:
+        """The same, with the functions that look like a step tapped."""
+        folders = dict.fromkeys(row.event.folder for rows in self.rows for row in rows)
+        names = [*dict.fromkeys(name for folder in folders for name in hook_points(folder).lookalikes)]
+        return self.again({"--tap": names or ["MODULE:FUNCTION"]})
 
     @cached_property
     def other_outputs(self) -> list[Group]:
@@ -95,7 +111,7 @@ class Case:
         return {item: row for row in self.rows[1] for item in row.input_digests().items()}
 
 
-def measure_run(run: Run, clip_range: float, progress: Progress) -> Case:
+def measure_run(run: Run, clip_range: float, flags: tuple[str, ...], progress: Progress) -> Case:
     pairing = pair_rows(run, progress)
     judgement = judge(match_sites(pairing, progress), progress)
     log_prob = summary(judgement.scores, clip_range, derived=False)
@@ -103,19 +119,7 @@ def measure_run(run: Run, clip_range: float, progress: Progress) -> Case:
         with np.errstate(all="ignore"):
             scores = list(derived_scores(judgement.matching.pairs, pairing.partners.branches, pairing.steps[1]))
         log_prob = summary(scores, clip_range, derived=True)
-    capture = _capture_command(run.dumps)
-    return Case(pairing.sides, pairing.rows, capture, judgement, log_prob, follow(judgement, clip_range), clip_range)
-
-
-def _capture_command(dumps: Sequence[Dump]) -> str:
-    """The commands that capture the same run with every value."""
-    commands = []
-    for dump in sorted(dumps, key=lambda dump: min(folder.process.started for folder in dump.folders)):
-        first = min(dump.folders, key=lambda folder: folder.process.started)
-        recipe = dump.path / RECIPE_FILE
-        words = [str(recipe)] if recipe.is_file() else dump.command or ["--", *first.process.command]
-        commands.append(["paritycheck", "dump", "--values", "all", *words])
-    return " && ".join(dict.fromkeys(map(shell_line, commands)))
+    return Case(pairing.sides, pairing.rows, flags, judgement, log_prob, follow(judgement, clip_range), clip_range)
 
 
 def load_both(tensors: tuple[Stored, Stored]) -> tuple[np.ndarray, np.ndarray] | None:

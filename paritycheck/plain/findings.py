@@ -9,6 +9,7 @@ from paritycheck.numerics.dtypes import short
 from paritycheck.plain.tensors import Reader
 from paritycheck.result import Finding, Site
 
+_SEEN = {"shape": "another shape", "value": "other values"}
 _INPUT = re.compile(r"inputs?(\.|$)")
 
 
@@ -45,6 +46,7 @@ def plain_findings(
         findings.append(
             Finding(
                 cause=cause,
+                title=_SEEN[first.kind] if cause == "unknown" else None,
                 site=first.site.site,
                 confidence="confirmed" if first.kind == "cast" else "likely",
                 summary=summary,

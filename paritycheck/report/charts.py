@@ -10,7 +10,7 @@ from paritycheck.result.standards import Series
 
 MAX_COLUMNS = 240
 MAX_STEP_ROWS = 40
-MAX_POINTS = 300
+LEAST_POINTS, MAX_POINTS = 2, 300
 HEAT_LEVELS = 8
 
 Pairs = Sequence[tuple[float, float]]
@@ -65,7 +65,7 @@ def _span(first: object, last: object) -> str:
 
 def site_map(sites: Sequence[Site]) -> Grid | None:
     """Sites run across and steps down. A cell takes the worst state of what it covers."""
-    if not sites:
+    if all(site.bit_exact == site.compared for site in sites):
         return None
     steps = sorted({step for site in sites for step, _, _ in site.steps})
     step_bins = _bins(len(steps), MAX_STEP_ROWS)
@@ -143,13 +143,14 @@ def error_growth(result: Result) -> Plot | None:
         for depth, site in enumerate(result.sites)
         if site.difference or site.bit_exact == site.compared
     ]
-    if not any(error for _, error in known):
+    unknown = len(result.sites) - len(known)
+    # A few sizes among many that are missing show no course.
+    if (sized := sum(bool(error) for _, error in known)) < LEAST_POINTS or sized < unknown / 4:
         return None
     worst = [max(known[part.start : part.stop], key=lambda pair: pair[1]) for part in _bins(len(known), MAX_POINTS)]
     x, _ = linear([0, len(result.sites) - 1])
     y, y_ticks = logarithmic([error for _, error in worst])
     points = [(x(depth), y(error), f"{result.sites[depth].site}: {error:.2e}") for depth, error in worst]
-    unknown = len(result.sites) - len(known)
     caption = "The largest |difference| over the largest |value|, for each site in order."
     caption += f" {unknown} differing sites have no size; dump with --values all." if unknown else ""
     line = Line("relative error", "bad dots" if unknown else "bad", points)
@@ -157,7 +158,7 @@ def error_growth(result: Result) -> Plot | None:
 
 
 def log_prob_gaps(log_prob: LogProb | None) -> Plot | None:
-    if log_prob is None or not log_prob.steps:
+    if log_prob is None or not log_prob.log_prob_mean_abs_diff:
         return None
     steps = _thinned(log_prob.steps)
     curves = {

@@ -33,7 +33,11 @@ def render(result: Result) -> str:
         result=result,
         verdict=result.verdict,
         headline=summary.headline(result),
-        remarks=[*summary.qualifiers(result), *summary.reasons(result), *filter(None, [summary.gap_line(result)])],
+        remarks=[*summary.qualifiers(result), *summary.reasons(result)],
+        extent=[
+            *filter(None, (summary.coverage_line(result), *summary.origin_lines(result), summary.gap_line(result)))
+        ],
+        settle=summary.SETTLE,
         items=summary.items(result),
         max_items=MAX_ITEMS,
         # The table of all sites stands in for the differences.

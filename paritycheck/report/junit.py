@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from paritycheck.report import terminal
 from paritycheck.report.acceptance import acceptance_line
-from paritycheck.report.summary import finding_item, headline, standard_item
+from paritycheck.report.summary import finding_item, finding_name, headline, standard_item
 from paritycheck.report.text import printable
 from paritycheck.result import Result
 
@@ -37,13 +37,18 @@ def render(result: Result) -> str:
 
 
 def _cases(result: Result) -> Iterator[JunitCase]:
-    summary = f"{result.verdict.upper()}  {headline(result)}"
-    yield "verdict", "parity", _OUTCOMES[result.verdict], [summary, *terminal.render(result, 120).split("\n")[1:]]
+    summary = f"{result.verdict.upper()}  {headline(result)[: terminal.MAX_TEXT]}"
+    yield (
+        "verdict",
+        "parity",
+        _OUTCOMES[result.verdict],
+        [summary, *terminal.render(result, 120, verbose=True).split("\n")],
+    )
     # The standard has a test case of its own.
     for number, finding in enumerate((one for one in result.findings if one.cause != "standard"), 1):
         outcome = "skipped" if finding.waived or finding.accepted or result.verdict != "mismatch" else "failure"
         item = finding_item(number, finding)
-        yield "findings", f"{finding.cause} at {finding.site}", outcome, [*item.lines, item.command or ""]
+        yield "findings", finding_name(finding), outcome, [*item.texts, item.command or ""]
     for kind in result.acceptance.kinds if result.acceptance else ():
         yield "accepted", kind, "skipped", [acceptance_line(result) or ""]
     for waiver in result.waivers:
@@ -52,7 +57,8 @@ def _cases(result: Result) -> Iterator[JunitCase]:
     if result.standard is not None:
         outcome_of_standard = "failure" if result.standard.failures else "error" if result.standard.doubts else None
         told = standard_item(result.standard)
-        lines = [told.title, *result.standard.doubts, *told.lines, told.command or ""] if told else []
+        lines = [told.title, *told.texts, told.command or ""] if told else []
+        lines += result.standard.doubts
         yield "standard", result.standard.path, outcome_of_standard, lines
     for series in result.metrics:
         if series.recorded is not None:

@@ -4,11 +4,21 @@ import re
 from collections.abc import Iterator, Sequence
 
 from paritycheck.report.details import Section, sections
-from paritycheck.report.summary import gap_line, headline, items, qualifiers, reasons
+from paritycheck.report.summary import (
+    SETTLE,
+    coverage_line,
+    gap_line,
+    headline,
+    items,
+    origin_lines,
+    qualifiers,
+    reasons,
+)
 from paritycheck.report.text import printable
 from paritycheck.result import Result
 
 TABLE_ROWS = 25
+MAX_HEADLINE = 1000
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_CHARACTERS = 60_000
 
@@ -28,19 +38,20 @@ def render(result: Result) -> str:
 
 
 def _blocks(result: Result) -> Iterator[str]:
-    yield f"## {result.verdict.upper()}: {_text(headline(result))}"
+    yield f"## {result.verdict.upper()}: {_text(headline(result)[:MAX_HEADLINE])}"
     yield from map(_text, (*qualifiers(result), *reasons(result)))
+    if result.command:
+        yield from (SETTLE, _fenced([result.command], "sh"))
     details = sections(result, TABLE_ROWS)
     # Before the findings, so that no length limit can cut them.
     for section in (section for section in details if section.title in ("Waivers", "Tolerances")):
         yield from _section(section)
     for item in items(result):
         yield f"### {_text(item.title)}"
-        yield _bullets(item.lines)
+        yield _bullets(item.texts)
         if item.command:
             yield _fenced([item.command], "sh")
-    if gap := gap_line(result):
-        yield _text(gap)
+    yield from map(_text, filter(None, (coverage_line(result), *origin_lines(result), gap_line(result))))
     for section in (section for section in details if section.title not in ("Waivers", "Tolerances")):
         yield from _section(section)
 

@@ -12,9 +12,13 @@ from paritycheck.report.loss import ratio_line
 from paritycheck.report.windows import onset_lines
 from paritycheck.result import PASSES, Finding, Origin, Result
 from paritycheck.result.standards import StandardCheck
+from paritycheck.rules.registry import rules
 from paritycheck.words import counted
 
 FIX = "Fix: "
+SETTLE = "To settle it, run:"
+STANDARD = "standard"
+_FAILURES_NAMED = 3
 _LONGEST_COMMAND = 60
 _SITES_NAMED = 3
 _PLACES = {"call": "The DiT is called at", "step": "The step is called at", "forward": "See the forward at"}
@@ -25,56 +29,99 @@ class Topic:
     """A cause or a reason, with what belongs under it."""
 
     title: str
+    # Its place, what was found and its fix; and then what bears that out.
     lines: tuple[str, ...] = ()
+    evidence: tuple[str, ...] = ()
     # Shown whole, on a line of its own, so that it can be copied.
     command: str | None = None
+    command_title: str = ""
+    # The command is its fix, so the shortest report has it too.
+    needs_command: bool = False
+    fails: bool = True
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (*self.lines, *self.evidence, *[self.command_title] * bool(self.command))
 
 
 def headline(result: Result) -> str:
-    """What follows the verdict on the first line."""
-    tensors, rows = result.tensors, result.rows
-    checked = [series for series in result.metrics if series.recorded is not None]
+    """What follows the verdict on the first line: why the run passed, failed or could not be judged."""
+    stopped = f"{result.stopped}: " if result.stopped else ""
+    if result.verdict == "inconclusive":
+        return stopped + next(iter(_doubts(result)), "no tensor was compared")
+    if result.verdict == "mismatch":
+        return stopped + _why_it_failed(result)
+    tensors, checked = result.tensors, [series for series in result.metrics if series.recorded is not None]
     if not tensors.compared and checked:
-        return f"{sum(not series.failures for series in checked)} of {len(checked)} metric series match the standard"
+        return f"{len(checked)} of {len(checked)} metric series match the standard"
     if not tensors.compared:
-        return "no tensor was compared"
-    text = f"{result.stopped}: " if result.stopped else ""
-    text += f"{tensors.bit_exact} of {counted(tensors.compared, 'tensor')} bit-exact"
-    if result.verdict in PASSES and (others := tensors.compared - tensors.bit_exact):
-        text += f" and the other {others} {'accepted' if result.verdict == 'equivalent' else 'waived'}"
-    text += f", {counted(tensors.dtype_mismatches, 'dtype mismatch', 'dtype mismatches')}"
-    if tensors.shape_mismatches:
-        text += f", {counted(tensors.shape_mismatches, 'shape mismatch', 'shape mismatches')}"
-    if rows.paired:
-        apart = {"not": rows.not_judged, "unpaired": rows.unpaired_train}
-        text += f" ({counted(rows.paired, 'row')} judged{''.join(f', {n} {word}' for word, n in apart.items() if n)})"
+        return (
+            "the two standards agree" if result.standard and not result.origins else stopped + "no rule found a fault"
+        )
+    text = f"{stopped}{tensors.bit_exact} of {counted(tensors.compared, 'tensor')} bit-exact"
+    if others := tensors.compared - tensors.bit_exact:
+        text += f" and the other {others} {'accepted' if any(site.accepted for site in result.sites) else 'waived'}"
     return text
+
+
+def _why_it_failed(result: Result) -> str:
+    tensors, first = result.tensors, next(iter(result.standing), None)
+    if first is not None and first.explains_tensors:
+        differ = f"{tensors.compared - tensors.bit_exact} of {counted(tensors.compared, 'tensor')} differ"
+        return f"{differ}, first at {first.site}" if first.title else f"{differ}: {finding_name(first)}"
+    if first is None:
+        return next(
+            iter(result.failures), f"{tensors.compared - tensors.bit_exact} of {tensors.compared} tensors differ"
+        )
+    if first.cause == STANDARD:
+        return "the run does not meet its standard"
+    if not result.failures:
+        return f"under --strict, the warning {first.cause} is a fault"
+    # The finding below has its summary already.
+    return rules()[first.cause].title if result.failures[0] == first.summary else result.failures[0]
+
+
+def coverage_line(result: Result) -> str | None:
+    tensors, rows, loss = result.tensors, result.rows, result.loss
+    if not tensors.compared:
+        return None
+    parts = []
+    if rows.paired:
+        apart = {"not judged": rows.not_judged, "unpaired": rows.unpaired_train}
+        others = ", ".join(f"{number} {words}" for words, number in apart.items() if number)
+        parts.append(counted(rows.paired, "row") + f" ({others})" * bool(others))
+    parts += ["the step"] * bool(result.coverage.step_observed)
+    parts += ["the loss's ratio"] * bool(loss and loss.ratio and loss.ratio.judged)
+    parts += [counted(len(loss.updates), "update")] if loss and loss.updates else []
+    text = f"Covered: {', '.join(parts) or counted(len(result.sites), 'name')}"
+    if result.verdict not in PASSES:
+        text += f"; {tensors.bit_exact} of {counted(tensors.compared, 'tensor')} bit-exact"
+    return text + "." + " The step was not observed." * (result.coverage.step_observed is False)
 
 
 def qualifiers(result: Result) -> list[str]:
     """What the verdict must not be read without."""
     lines = [
-        *_origin_lines(result),
         *onset_lines(result),
         *filter(None, [acceptance_line(result), rounding_hint(result)]),
     ]
     if result.standard is not None:
         lines.append(_standard_line(result.standard))
+        lines += [
+            f"Changed since the recording: {change}" for change in result.standard.changes if result.standard.doubts
+        ]
     if waived := sum(site.compared - site.bit_exact for site in result.sites if site.waived is not None):
-        lines.append(f"Waivers let {counted(waived, 'unequal tensor')} pass.")
+        why = "; ".join(dict.fromkeys(waiver.reason.rstrip(".") for waiver in result.waivers if waiver.covered))
+        lines.append(f"Waivers let {counted(waived, 'unequal tensor')} pass: {why}.")
     if tolerated := sum(series.rtol is not None for series in result.metrics):
         lines.append(f"A tolerance applies to {counted(tolerated, 'metric')}.")
-    if result.coverage.step_observed is False:
-        by_loss = result.loss and result.loss.ratio and result.loss.ratio.judged
-        extent = "it was checked only through the loss" if by_loss else "the verdict covers the DiT alone"
-        lines.append(f"The step was not observed, so {extent}.")
     if result.strict and result.warnings:
         lines.append("Under --strict, a warning is a mismatch.")
     return lines
 
 
-def _origin_lines(result: Result) -> list[str]:
-    """What was compared, kept short so that the first finding stays on the first screen."""
+def origin_lines(result: Result) -> list[str]:
+    """What was compared."""
     if len(result.origins) < 2:
         return []
     left, right = result.origins
@@ -121,54 +168,69 @@ def _standard_line(check: StandardCheck) -> str:
     return f"The standard {check.path} is met ({', '.join(check.parts)})."
 
 
+def _doubts(result: Result) -> list[str]:
+    return [*result.doubts, *(result.standard.doubts if result.standard else ())]
+
+
 def reasons(result: Result) -> list[str]:
-    """Failures and doubts, other than unequal tensors and the standard's failures."""
-    return [*result.failures, *result.doubts, *(result.standard.doubts if result.standard else ())]
+    """The failures and doubts that the headline does not give. Unequal tensors and a standard have topics."""
+    told = headline(result)
+    return [reason for reason in (*result.failures, *_doubts(result)) if not told.endswith(reason)]
+
+
+def finding_name(finding: Finding) -> str:
+    return f"{finding.title or finding.cause} at {finding.site}"
 
 
 def finding_item(number: int, finding: Finding) -> Topic:
     others = f" and {counted(len(finding.sites) - 1, 'more site')}" if len(finding.sites) > 1 else ""
-    title = f"{number}. {finding.cause} at {finding.site}{others}, {finding.confidence}"
+    # What was seen is certain, and only a cause can be merely likely.
+    title = f"{number}. {finding_name(finding)}{others}" + f", {finding.confidence}" * (finding.title is None)
     if finding.accepted:
-        return Topic(f"{title}, accepted", (finding.summary,))
+        return Topic(f"{title}, accepted", (finding.summary,), fails=False)
     effects = [f"It explains the {counted(finding.downstream, 'tensor')} downstream."] if finding.downstream else []
     if finding.reaches_output is not None:
         effects.append(f"It {'reaches' if finding.reaches_output else 'does not reach'} the DiT's output.")
-    lines = [*_place_lines(finding), finding.summary, FIX + finding.fix, _other_sites(finding)]
-    lines += [" ".join(effects), *finding.evidence]
-    if finding.capture:
-        lines.append("To settle it, capture the values:")
-    return Topic(title + (", waived" if finding.waived else ""), tuple(filter(None, lines)), finding.capture)
+    return Topic(
+        title + ", waived" * finding.waived,
+        (*_place_lines(finding), finding.summary, FIX + finding.fix),
+        tuple(filter(None, (_other_sites(finding), " ".join(effects), *finding.evidence))),
+        finding.capture,
+        "To settle it, capture the values:",
+        fails=not finding.waived,
+    )
 
 
 def standard_item(check: StandardCheck | None) -> Topic | None:
-    if check is None or not (check.failures or check.doubts):
+    if check is None or not check.failures:
         return None
     lines = []
     if left := check.departure:
-        lines.append(f"The run first left it at {left.site or 'an unknown site'} ({left.side}, {left.step}).")
-    lines += [f"Changed since the recording: {change}" for change in check.changes]
-    lines += check.failures
-    if check.record_command:
-        lines.append("If the change is meant, record it again:" if check.failures else "To record this run:")
-    title = f"Standard: {counted(len(check.failures), 'failure')}" if check.failures else "Standard: not judged in full"
-    return Topic(title, tuple(lines), check.record_command)
+        lines.append(
+            f"The run first left it at {left.site or 'a site that it cannot tell'} ({left.side}, {left.step})."
+        )
+    changes = [f"Changed since the recording: {change}" for change in check.changes]
+    return Topic(
+        f"Standard: {counted(len(check.failures), 'failure')}",
+        (*lines, *changes[:1], *check.failures[:_FAILURES_NAMED]),
+        (*check.failures[_FAILURES_NAMED:], *changes[1:]),
+        check.record_command,
+        "If the change is meant, record it again:",
+        needs_command=True,
+    )
 
 
 def items(result: Result) -> list[Topic]:
     """In order of importance. Waived and accepted findings explain no failure, so they come last."""
-    numbered = [
-        (finding.waived or finding.accepted, finding_item(number, finding))
-        for number, finding in enumerate(result.findings, 1)
-        # The standard has a topic of its own.
-        if finding.cause != "standard"
-    ]
-    standard = standard_item(result.standard)
+    # The standard has a topic of its own.
+    findings = (finding for finding in result.findings if finding.cause != STANDARD)
+    numbered = [finding_item(number, finding) for number, finding in enumerate(findings, 1)]
+    warnings = Topic(f"Warnings: {len(result.warnings)}", result.warnings, fails=False)
     return [
-        *(item for waived, item in numbered if not waived),
-        *([standard] if standard else []),
-        *([Topic(f"Warnings: {len(result.warnings)}", result.warnings)] if result.warnings else []),
-        *(item for waived, item in numbered if waived),
+        *(item for item in numbered if item.fails),
+        *filter(None, [standard_item(result.standard)]),
+        *[warnings] * bool(result.warnings and not result.strict),
+        *(item for item in numbered if not item.fails),
     ]
 
 

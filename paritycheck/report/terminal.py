@@ -1,21 +1,31 @@
-"""The terminal report. Its first ten lines have the verdict, the first cause, its place and its fix."""
+"""The terminal report: the verdict with its reason, each finding with its place and its fix, and what was covered."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from paritycheck.report.details import Section, sections
-from paritycheck.report.summary import FIX, Topic, gap_line, headline, items, qualifiers, reasons
+from paritycheck.report.summary import (
+    FIX,
+    SETTLE,
+    Topic,
+    coverage_line,
+    gap_line,
+    headline,
+    items,
+    origin_lines,
+    qualifiers,
+    reasons,
+)
 from paritycheck.report.tables import table_lines
 from paritycheck.report.text import printable
-from paritycheck.result import Result
+from paritycheck.result import PASSES, Result
+from paritycheck.words import counted
 
 WIDTH = 80
-HEIGHT = 24
-TO_ACT_ON = 10
+# The most lines of a report with one finding, and of a pass. Each further finding may take as many again.
+HEIGHT, HEIGHT_OF_A_PASS = 24, 10
 TABLE_ROWS = 8
 FINDINGS_SHOWN = 8
-REASONS_ON_TOP = 2
 NARROWEST_NAME = 16
 # Wrapping one endless word takes quadratic time.
 MAX_TEXT = 4000
@@ -25,59 +35,80 @@ _BOLD = "1"
 _VERDICTS = {"parity": "1;32", "equivalent": "1;32", "mismatch": "1;31", "inconclusive": "1;33"}
 
 
-def render(result: Result, width: int = WIDTH, colour: bool = False) -> str:
+def render(result: Result, width: int = WIDTH, colour: bool = False, verbose: bool = False) -> str:
     def paint(text: str, code: str = _BOLD) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if colour else text
 
-    word, why = result.verdict.upper(), reasons(result)
-    top, indent = [f"{word}  {headline(result)}"], " " * (len(word) + 2)
-    if len(top[0]) > width:
-        counts, bracket, rows = top[0].partition(" (")
-        # The counts of rows stay together.
-        top = _wrap(counts, width, rest=indent)
-        joined = top[-1] + bracket + rows
-        top = [*top[:-1], joined] if len(joined) <= width else [*top, *_wrap(bracket[1:] + rows, width, indent)]
+    word = result.verdict.upper()
+    top = _wrap(f"{word}  {headline(result)}", width, rest="  ", most=None if verbose else 6)
     top[0] = paint(word, _VERDICTS[result.verdict]) + top[0][len(word) :]
+    ending = ["", SETTLE, f"  {printable(result.command)}"] if result.command else []
+    if verbose:
+        body = [*_texts([*origin_lines(result), *qualifiers(result), *reasons(result)], width)]
+        for item in items(result):
+            body += ["", *map(paint, _title(item, width)), *_body(item, width, [*item.lines, *item.evidence])]
+        body += ["", *_texts([coverage_line(result), gap_line(result)], width)]
+        for section in sections(result, TABLE_ROWS):
+            body += ["", paint(section.title), *_section_body(section, width)]
+        return "\n".join([*top, *body, *ending]) + "\n"
+    covered = [*_texts([coverage_line(result)], width)]
+    if result.verdict in PASSES:
+        body = _fitted(_of_a_pass(result, width), HEIGHT_OF_A_PASS - len(top) - len(covered))
+        return "\n".join([*top, *body, *covered]) + "\n"
+    causes = [item for item in items(result) if item.fails]
     # A finding says more than the reason that led to it.
-    on_top = 0 if result.verdict == "mismatch" and result.standing else REASONS_ON_TOP
-    lines = [*top, *(line for text in (*qualifiers(result), *why[:on_top]) for line in _wrap(text, width))]
-    causes = items(result)
-    shown = [item for index, item in enumerate(causes) if index < FINDINGS_SHOWN or not item.title[0].isdigit()]
-    for item in shown:
-        lines += ["", *map(paint, _wrap(item.title, width, rest="   "))]
-        lines += _item_body(_fix_within(item, TO_ACT_ON - len(lines), width) if item is shown[0] else item, width)
-    if len(shown) < len(causes):
-        lines += ["", f"... and {len(causes) - len(shown)} more findings; --html and --json have all."]
-    if gap := gap_line(result):
-        lines += ["", *_wrap(gap, width)]
-    for section in (Section("Further reasons", why[on_top:]), *sections(result, TABLE_ROWS)):
-        if body := list(_section_body(section, width)):
-            lines += ["", paint(section.title), *body]
-    if len(lines) >= HEIGHT:
-        # By now the top has scrolled away.
-        repeated = causes and (result.verdict == "mismatch" or causes[0].lines == result.warnings)
-        first = _wrap(causes[0].title, width, rest="   ") if repeated else []
-        lines += ["", *top, *first]
-    return "\n".join(lines) + "\n"
+    why = () if causes and result.verdict == "mismatch" else reasons(result)
+    blocks = []
+    for item in causes[:FINDINGS_SHOWN]:
+        blocks.append(["", *map(paint, _title(item, width)), *_body(item, width, item.lines, most=5)])
+    if causes[FINDINGS_SHOWN:]:
+        blocks.append(["", f"... and {counted(len(causes) - FINDINGS_SHOWN, 'more finding')}; --verbose has all."])
+    tail = [*[""] * bool(covered), *covered, *ending]
+    room = HEIGHT - len(top) - len(tail) - sum(map(len, blocks[:1]))
+    remarks = _fitted([_wrap(text, width, most=4) for text in (*qualifiers(result), *why)], room)
+    return "\n".join([*top, *remarks, *(line for block in blocks for line in block), *tail]) + "\n"
 
 
-def _wrap(text: str, width: int, first: str = "", rest: str = "") -> list[str]:
-    wrapper = textwrap.TextWrapper(width, first, rest, break_on_hyphens=False)
+def _of_a_pass(result: Result, width: int) -> list[list[str]]:
+    """What was let pass comes first, since every report must show it."""
+    warnings = [f"Warning, {warning}" for warning in result.warnings]
+    accepted = [item.title for item in items(result) if not item.fails and item.title[0].isdigit()]
+    return [_wrap(text, width, rest="  ", most=7) for text in (*qualifiers(result), *warnings, *accepted)]
+
+
+def _fitted(paragraphs: Sequence[list[str]], room: int) -> list[str]:
+    """As many whole paragraphs as there is room for, and a line that counts the rest."""
+    if sum(map(len, paragraphs)) <= room:
+        return [line for paragraph in paragraphs for line in paragraph]
+    lines: list[str] = []
+    for done, paragraph in enumerate(paragraphs):
+        if len(lines) + len(paragraph) >= room:
+            return [*lines, f"... and {counted(len(paragraphs) - done, 'more remark')}; --verbose has all."][
+                : max(room, 0)
+            ]
+        lines += paragraph
+    return lines
+
+
+def _wrap(text: str, width: int, first: str = "", rest: str = "", most: int | None = None) -> list[str]:
+    wrapper = textwrap.TextWrapper(width, first, rest, break_on_hyphens=False, max_lines=most, placeholder=" ...")
     return wrapper.wrap(printable(text[:MAX_TEXT]) + "..." * (len(text) > MAX_TEXT)) or [""]
 
 
-def _fix_within(item: Topic, room: int, width: int) -> Topic:
-    """The fix changes places with the summary before it, where a long summary would push it out of the room."""
-    at = next((index for index, text in enumerate(item.lines) if text.startswith(FIX)), 0)
-    if not at or len(list(_item_body(Topic("", item.lines[:at]), width))) < room:
-        return item
-    return replace(item, lines=(*item.lines[: at - 1], item.lines[at], item.lines[at - 1], *item.lines[at + 1 :]))
+def _texts(texts: Sequence[str | None], width: int) -> Iterator[str]:
+    return (line for text in texts if text for line in _wrap(text, width, rest="  "))
 
 
-def _item_body(item: Topic, width: int) -> Iterator[str]:
-    for text in item.lines:
-        yield from _wrap(text, width, "   ", "     ")
-    if item.command:
+def _title(item: Topic, width: int) -> list[str]:
+    return _wrap(item.title, width, rest="   ", most=3)
+
+
+def _body(item: Topic, width: int, texts: Sequence[str], most: int | None = None) -> Iterator[str]:
+    """A fix is never cut short."""
+    for text in texts:
+        yield from _wrap(text, width, "   ", "     ", None if text.startswith(FIX) else most)
+    if item.command and (most is None or item.needs_command):
+        yield from _wrap(item.command_title, width, "   ", "     ")
         yield f"     {printable(item.command)}"
 
 

@@ -11,8 +11,12 @@ def _figure(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
+def _cause(window: WindowVerdict) -> str:
+    return "more than rounding" if window.cause == "unknown" else window.cause or ""
+
+
 def _why(window: WindowVerdict) -> str:
-    return f"{window.cause} at {window.site}" if window.cause else window.reason or ""
+    return f"{_cause(window)} at {window.site}" if window.cause else window.reason or ""
 
 
 def window_line(window: WindowVerdict) -> str:
@@ -55,7 +59,7 @@ def window_table(result: Result, limit: int) -> list[tuple[str, ...]]:
             str(window.rows),
             _figure(window.ratio_abs_minus_1, ".1e"),
             _figure(window.clipfrac, ".0%"),
-            window.cause or "",
+            _cause(window),
         )
         for window in windows[max(0, end - limit) : end]
     ]

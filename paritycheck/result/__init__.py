@@ -137,6 +137,10 @@ class Finding:
     summary: str
     fix: str
     evidence: tuple[str, ...] = ()
+    # What was seen, for a finding whose rule names no cause. Reports call it by this.
+    title: str | None = None
+    # Unequal tensors are what it explains.
+    explains_tensors: bool = False
     # Which variety of its cause it is, where those have different fixes.
     kind: str | None = None
     # Every site with this cause, the first included.
@@ -228,6 +232,8 @@ class Result(Facts):
     failures: tuple[str, ...] = ()
     # Reasons why a pass cannot be claimed.
     doubts: tuple[str, ...] = ()
+    # For an inconclusive verdict, the command that would settle it.
+    command: str | None = None
     notes: tuple[str, ...] = ()
     # What may spoil training though the bits agree. Only under `strict` do they change the verdict.
     warnings: tuple[str, ...] = ()

@@ -34,6 +34,8 @@ class Entry:
     # What reports list among the failures, doubts, warnings or notes. For a waived site, the waiver's reason.
     text: str | None = None
     finding: Finding | None = None
+    # For a doubt, the command that would settle it. Without one, that is to capture the run again.
+    command: str | None = None
     site: str | None = None
     # How many of something it covers, such as the updates that were compared.
     count: int = 0
@@ -68,8 +70,8 @@ def cause_of_tensors(finding: Finding, position: float = math.inf) -> Entry:
     return Entry(rule=finding.cause, effect="fault", scope="tensors", finding=finding, position=position)
 
 
-def doubt(rule: str, text: str, scope: Scope = "run") -> Entry:
-    return Entry(rule=rule, effect="doubt", scope=scope, text=text)
+def doubt(rule: str, text: str, scope: Scope = "run", command: str | None = None) -> Entry:
+    return Entry(rule=rule, effect="doubt", scope=scope, text=text, command=command)
 
 
 def note(rule: str, text: str, scope: Scope = "run") -> Entry:

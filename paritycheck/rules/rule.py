@@ -16,7 +16,7 @@ Needs = Literal["nothing", "pairs", "rollout", "training"]
 
 ONLY_SAYS_THAT_VALUES_DIFFER = (
     "it says only that values differ, so it would let any fault pass. Bound the difference with a waiver instead, "
-    'in a --config file: [[waivers]] site = "...", max_rel = ..., reason = "...". `compare` prints the tightest one'
+    'in a --config file: [[waivers]] site = "...", max_rel = ..., reason = "...". `--verbose` prints the tightest one'
 )
 
 

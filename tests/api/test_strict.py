@@ -18,7 +18,7 @@ def test_a_warning_passes_unless_strict(warned):
     lenient, strict = cli("compare", *warned), cli("compare", *warned, "--strict")
     assert (lenient.code, strict.code) == (0, 1)
     top = " ".join(lenient.out.splitlines()[:10])
-    assert top.startswith("PARITY") and "Warnings: 1" in top and "rounded after it was scored" in top
+    assert top.startswith("PARITY") and "Warning, rounded-after-scoring" in top and "rounded after it was scored" in top
     assert "Under --strict, a warning is a mismatch." in strict.out
     assert [finding.cause for finding in compare(*warned, strict=True).findings] == ["rounded-after-scoring"]
 

@@ -111,12 +111,13 @@ def test_stacked_faults_are_all_named(judged, name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_first_ten_lines_are_enough_to_act_on(judged, name, monkeypatch):
+def test_one_screen_is_enough_to_act_on(judged, name, monkeypatch):
     monkeypatch.chdir(ROOT)
     result = judged(name)
-    top, (finding,) = " ".join(" ".join(render(result).splitlines()[:10]).split()), result.findings
-    assert top.startswith("MISMATCH") and "Compared SD3Transformer2DModel" in top
-    assert f"1. {finding.cause} at {finding.site}" in top and f"Fix: {finding.fix[:40]}" in top
+    lines, (finding,) = render(result).splitlines(), result.findings
+    top = " ".join(" ".join(lines).split())
+    assert len(lines) <= 24 and top.startswith("MISMATCH") and "unknown" not in top and "bit-exact" not in lines[0]
+    assert f"1. {finding.title or finding.cause} at {finding.site}" in top and f"Fix: {finding.fix}" in top
     assert {place.side for place in finding.places} == {"train", "rollout"}
     assert all(Path(place.location).name in top for place in finding.places)
 
@@ -124,8 +125,10 @@ def test_the_first_ten_lines_are_enough_to_act_on(judged, name, monkeypatch):
 def test_no_waivers_are_offered_that_would_leave_a_mismatch(judged):
     result = judged("weight_rounded_digests_only")
     unequal = [site for site in result.sites if site.fails]
-    assert "[[waivers]]" not in render(replace(result, tightest=result.tightest[:1]))
-    assert "[[waivers]]" in render(replace(result, tightest=result.tightest[:1], sites=tuple(unequal[-1:])))
+    assert "[[waivers]]" not in render(replace(result, tightest=result.tightest[:1]), verbose=True)
+    assert "[[waivers]]" in render(
+        replace(result, tightest=result.tightest[:1], sites=tuple(unequal[-1:])), verbose=True
+    )
 
 
 def test_latents_in_another_order_are_named_though_no_row_pairs(judged):

@@ -121,9 +121,9 @@ def test_two_runs_that_part_at_the_first_update(tmp_path, loss):
     result = compare(one, other)
     (finding,) = result.findings
     assert finding.cause == "update" if loss else "the difference came with the update" in finding.summary
-    top = " ".join(render(result, width=200).splitlines()[:4])
+    top = " ".join(render(result, width=200, verbose=True).splitlines()[:4])
     assert "Compared SD3Transformer2DModel, run 20" in top and f"peft {process['libraries']['peft']} and 0.1.0" in top
-    assert "nan" not in render(result)
+    assert "nan" not in render(result, verbose=True)
 
 
 def test_a_cast_input_names_the_call_of_the_dit(tmp_path):

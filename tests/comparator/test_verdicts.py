@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from paritycheck import InputError, compare
+from paritycheck.report.terminal import render
 from tests.comparator.synthetic import copy_events
 
 # scenario: rows judged, reference rows, off-policy rows
@@ -34,6 +35,7 @@ def test_a_clean_run_has_parity(judged, name):
     assert (result.verdict, result.findings) == ("parity", ())
     assert (result.rows.paired, result.rows.reference, result.rows.off_policy) == CLEAN[name]
     assert result.tensors.bit_exact == result.tensors.compared > 100 * result.rows.paired
+    assert len(render(result).splitlines()) <= 10
     assert result.coverage.step_observed == ("untapped" not in name)
 
 

@@ -33,7 +33,7 @@ def causes(result):
 
 
 def said(result):
-    return " ".join(terminal.render(result).split())
+    return " ".join(terminal.render(result, verbose=True).split())
 
 
 def crossed(cases, choices):

@@ -50,7 +50,7 @@ def test_a_standard_keeps_what_it_accepts(dump, tmp_path):
     assert cli("compare", dump, "--standard", standard).out.startswith("EQUIVALENT")
     gain("proj_out")((lab := Lab(*USUAL, blocks=1)).rollout.dit)
     outcome = cli("compare", lab.run(tmp_path / "faulty"), "--standard", standard, "--portable")
-    assert (outcome.code, "1. unknown at proj_out" in outcome.out) == (1, True)
+    assert (outcome.code, "at proj_out" in outcome.text) == (1, True)
 
 
 def test_the_pytest_fixture_takes_it(dump, assert_parity):

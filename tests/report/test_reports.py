@@ -86,13 +86,15 @@ def test_the_verdict_cause_and_fix_fit_one_screen(tmp_path):
     long = "transformer_blocks.10.attn.processor.to_added_qkv.base_layer" * 2
     finding = replace(result.findings[0], evidence=("word " * 40,) * 30)
     sites = (*result.sites, replace(result.sites[-1], site=long))
-    lines = terminal.render(replace(result, findings=(finding,) * 20, sites=sites, failures=("why " * 30,) * 9)).split(
-        "\n"
-    )
-    screen = " ".join(" ".join(lines[:24]).split())
-    for text in ("MISMATCH 30 of 36", "The step was not observed", f"1. {finding.cause} at blocks.1", finding.fix):
-        assert text in screen
-    assert max(map(len, lines)) <= 80
+    crowded = replace(result, sites=sites, failures=("why " * 30,) * 9, warnings=("mind " * 90,) * 9)
+    lines = terminal.render(replace(crowded, findings=(replace(finding, summary="what " * 200),))).splitlines()
+    for text in ("MISMATCH 6 of 36 tensors differ", "The step was not observed", "at blocks.1", finding.fix):
+        assert text in " ".join(" ".join(lines).split())
+    assert len(lines) <= 24
+    passing = terminal.render(replace(crowded, verdict="parity", findings=(), failures=())).splitlines()
+    assert len(passing) <= 10 and "more remarks; --verbose has all." in passing[-2]
+    full = terminal.render(replace(crowded, findings=(finding,) * 20), verbose=True).splitlines()
+    assert sum("word word" in line for line in full) > 30 * 20 and max(map(len, [*lines, *full])) <= 80
 
 
 @pytest.mark.parametrize(("tty", "no_color", "coloured"), [(True, "", True), (True, "1", False), (False, "", False)])
@@ -142,6 +144,8 @@ def test_an_endless_name_does_not_stall_a_report():
 def test_markdown_fits_a_comment():
     finding = Finding(cause="unknown", site="x", confidence="likely", summary="word " * 200, fix="none")
     sites = (Site(site="x", compared=1, bit_exact=0),)
-    text = markdown.render(Result(tensors=Tensors(compared=1), sites=sites, findings=(finding,) * 500))
+    text = markdown.render(
+        Result(verdict="mismatch", tensors=Tensors(compared=1), sites=sites, findings=(finding,) * 500)
+    )
     assert text.startswith("## MISMATCH")
     assert len(text) < 65_536

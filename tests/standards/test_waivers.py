@@ -71,7 +71,7 @@ def test_a_bound_needs_the_values_of_every_unequal_tensor():
 def test_the_printed_waivers_pass_and_anything_worse_fails(tmp_path, sites):
     right = {f"x[{index}]": X for index in range(sites)} | {"time": X}
     left = {f"x[{index}]": nudged(X, index + 2) for index in range(sites)} | {"time": HALF}
-    out = cli("compare", *pair(tmp_path, left, right)).out
+    out = cli("compare", *pair(tmp_path, left, right), "--verbose").out
     printed = textwrap.dedent(out[out.index("    [[waivers]]") : out.index("\nCoverage")])
     waivers = write(tmp_path / "config.toml", printed)
     assert cli("compare", *pair(tmp_path, left, right), "--config", waivers).code == 0

@@ -142,7 +142,7 @@ def test_windows_take_a_small_part_of_the_bytes(out, apart):
 def test_reports_say_when_the_fault_began_and_what_happened(out):
     Loop(9, fault="timestep", since=5, resumes=(5,)).run(out, every=4)
     result = compare(out)
-    text = " ".join(terminal.render(result).split())
+    text = " ".join(terminal.render(result, verbose=True).split())
     assert "began after window 2 (rollout 4), the last good one; the first bad one is window 3 (rollout 0)" in text
     assert "the trainer was restarted" in text
     page = html.render(result)

@@ -18,7 +18,8 @@ def _check(case: Case) -> Iterator[Entry]:
     in_doubt = case.judgement.ledger.count("row", Disposition.ORDER_IN_DOUBT, Disposition.BUDGET_IN_DOUBT)
     if run.is_window and not (run.gaps or in_doubt or matching.pairing.partners.unpaired):
         yield idle_window(run)
-    yield doubt(RULE.id, _why_nothing_was_judged(matching.pairing))
+    may_sample = any(sides.samplers.unshown for sides in run.split)
+    yield doubt(RULE.id, _why_nothing_was_judged(matching.pairing), command=case.with_a_tap if may_sample else None)
 
 
 def _why_nothing_was_judged(pairing: Pairing) -> str:

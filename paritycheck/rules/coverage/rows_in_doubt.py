@@ -1,14 +1,23 @@
 """rows-in-doubt: captured rows or steps that could be neither judged nor excused."""
 
+import shlex
 from collections.abc import Iterator
 
+from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.case import Case
 from paritycheck.result.entry import Entry, doubt
 from paritycheck.rules.rule import Rule
+from paritycheck.run.dispositions import Disposition
 
 
 def _check(case: Case) -> Iterator[Entry]:
-    return (doubt(RULE.id, line.evidence, "rows") for line in case.judgement.ledger.entries if line.effect == "doubt")
+    for line in (line for line in case.judgement.ledger.entries if line.effect == "doubt"):
+        command = None
+        if line.disposition == Disposition.STEP_IN_DOUBT.key:
+            command = case.with_a_tap
+        elif line.disposition == Disposition.NOT_FINITE.key:
+            command = shlex.join(["paritycheck", "show", str(case.run.dumps[0].path), OUTPUT])
+        yield doubt(RULE.id, line.evidence, "rows", command)
 
 
 RULE = Rule(

@@ -11,7 +11,7 @@ from paritycheck.rules.rule import Rule
 
 
 def _check(case: Case) -> Iterator[Entry]:
-    return (doubt(RULE.id, text) for text in _silent_taps(case.judgement.matching.pairing))
+    return (doubt(RULE.id, text, command=case.with_a_tap) for text in _silent_taps(case.judgement.matching.pairing))
 
 
 def _silent_taps(pairing: Pairing) -> Iterator[str]:

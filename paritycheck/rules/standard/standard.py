@@ -22,7 +22,9 @@ def standard_entries(checked: Checked) -> Iterator[Entry]:
             evidence=(*check.failures[1:], *check.changes),
         )
         yield replace(fault(finding, scope="standard"), is_consequence=checked.only_the_claim)
-    yield from (doubt(RULE.id, text, "standard") for text in check.doubts)
+    # With no record for this class of machine, only a recording can settle it.
+    command = None if "digests" in check.parts or not check.machine_class else check.record_command
+    yield from (doubt(RULE.id, text, "standard", command) for text in check.doubts)
     yield from (note(RULE.id, text) for text in checked.notes)
 
 
