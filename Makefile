@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: setup demo lint test test-extended test-versions bench
+.PHONY: setup demo docs lint test test-quick test-extended test-versions bench
 
 setup: $(STAMP)
 
@@ -28,6 +28,17 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest
+
+QUICK := $(addprefix tests/, standards foreign dump report/test_reports.py test_manual.py api/test_request.py \
+	api/test_rules.py commands/test_app.py paired/test_recipes.py loss/test_clipped.py \
+	$(addprefix comparator/test_, arithmetic.py joining.py clocks.py frozen.py))
+
+test-quick: setup
+	$(BIN)/pytest -q $(QUICK)
+
+docs: setup
+	$(BIN)/python -m paritycheck.rules.pages > docs/rules.md
+	$(BIN)/python -c "import json, paritycheck.report.json as j; print(json.dumps(j.schema(), indent=2))" > docs/report.schema.json
 
 test-extended: setup
 	$(BIN)/pytest -m extended

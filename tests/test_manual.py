@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def tokens(page):
@@ -40,4 +40,4 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_readmes_report_is_the_tutorials():
     (report,) = (token.content for token in tokens(PAGES[0]) if token.content.startswith("MISMATCH"))
-    assert re.sub(r"\d{4}-\d\d-\d\d", "...", report) in (ROOT / "docs" / "tutorial.md").read_text()
+    assert report in (ROOT / "docs" / "tutorial.md").read_text()

@@ -13,12 +13,12 @@ from paritycheck.report.windows import onset_lines
 from paritycheck.result import PASSES, Finding, Origin, Result
 from paritycheck.result.standards import StandardCheck
 from paritycheck.rules.registry import rules
-from paritycheck.words import counted
+from paritycheck.words import counted, listed
 
 FIX = "Fix: "
 SETTLE = "To settle it, run:"
 STANDARD = "standard"
-_FAILURES_NAMED = 3
+_FAILURES_NAMED = 4
 _LONGEST_COMMAND = 60
 _SITES_NAMED = 3
 _PLACES = {"call": "The DiT is called at", "step": "The step is called at", "forward": "See the forward at"}
@@ -93,9 +93,11 @@ def coverage_line(result: Result) -> str | None:
     parts += ["the step"] * bool(result.coverage.step_observed)
     parts += ["the loss's ratio"] * bool(loss and loss.ratio and loss.ratio.judged)
     parts += [counted(len(loss.updates), "update")] if loss and loss.updates else []
-    text = f"Covered: {', '.join(parts) or counted(len(result.sites), 'name')}"
+    text = f"Covered: {', '.join(parts) or counted(len(result.sites), 'site')}"
     if result.verdict not in PASSES:
         text += f"; {tensors.bit_exact} of {counted(tensors.compared, 'tensor')} bit-exact"
+        if tensors.dtype_mismatches:
+            text += f", {counted(tensors.dtype_mismatches, 'dtype mismatch', 'dtype mismatches')}"
     return text + "." + " The step was not observed." * (result.coverage.step_observed is False)
 
 
@@ -113,6 +115,8 @@ def qualifiers(result: Result) -> list[str]:
     if waived := sum(site.compared - site.bit_exact for site in result.sites if site.waived is not None):
         why = "; ".join(dict.fromkeys(waiver.reason.rstrip(".") for waiver in result.waivers if waiver.covered))
         lines.append(f"Waivers let {counted(waived, 'unequal tensor')} pass: {why}.")
+    if unused := [waiver for waiver in result.waivers if not (waiver.covered or waiver.exceeded)]:
+        lines.append(f"Unused waivers: {listed([f'{one.site} ({one.reason})' for one in unused])}.")
     if tolerated := sum(series.rtol is not None for series in result.metrics):
         lines.append(f"A tolerance applies to {counted(tolerated, 'metric')}.")
     if result.strict and result.warnings:

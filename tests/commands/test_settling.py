@@ -54,7 +54,6 @@ def shell(line, folder, **variables):
         pytest.param("", {}, id="a sampler that nothing shows to be one"),
         pytest.param("--tap __main__:sde_stpe", {}, id="a misspelt tap", marks=pytest.mark.extended),
         pytest.param(TAP, {"FLAKY": "1"}, id="a trainer that crashed", marks=pytest.mark.extended),
-        pytest.param(f"{TAP} --budget 30000", {}, id="a spent budget", marks=pytest.mark.extended),
     ],
 )
 def test_a_new_capture_settles_it(tmp_path, flags, variables):

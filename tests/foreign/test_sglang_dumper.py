@@ -31,14 +31,19 @@ def one(tmp_path):
     ("left", "right", "code", "expected"),
     [
         ("base", "same", 0, ["14 of 14 tensors"]),
-        ("base", "fault_weight", 1, ["10 of 14", "unknown at layers.1.output", "At step 0", "inputs are bit-exact"]),
+        (
+            "base",
+            "fault_weight",
+            1,
+            ["10 of 14", "other values at layers.1.output", "At step 0", "inputs are bit-exact"],
+        ),
         ("base", "fault_timestep", 1, ["6 of 14", "2 dtype mismatches", "left 857.692, right 857.5", "input-cast"]),
         ("tp1", "tp2_same", 0, ["3 of 3 tensors"]),
         ("tp1", "tp2_fault", 1, ["1 of 3 tensors", "First at hidden[0, 2, 11]"]),
     ],
 )
 def test_real_dumps(left, right, code, expected):
-    outcome = cli("compare", SHARED / "sglang_dumps" / left, SHARED / "sglang_dumps" / right)
+    outcome = cli("compare", SHARED / "sglang_dumps" / left, SHARED / "sglang_dumps" / right, "--verbose")
     assert outcome.code == code
     assert [text for text in expected if text not in outcome.text] == []
 

@@ -51,7 +51,8 @@ def test_it_is_told_beside_mere_rounding_and_not_beside_a_fault(judge):
 def test_a_few_clipped_samples_are_a_warning(judge):
     options = {"dtype": "bfloat16", "taps": "both", "batch": 8}
     largest = judge(**options).loss.ratio.largest
-    result = judge(clip=largest * 0.49, **options)
+    # The range reaches twice as far above 1 as below, so one of these two just leaves out the furthest sample.
+    result = next(one for share in (0.99, 0.495) if (one := judge(clip=largest * share, **options)).loss.ratio.clipfrac)
     assert 0.01 < result.loss.ratio.clipfrac <= 0.1, said(result)
     assert result.verdict == "parity" and any(warning.startswith("clipped: ") for warning in result.warnings)
 

@@ -11,7 +11,7 @@ import paritycheck
 from tests.hooks.model.test_sharding import DEEPSPEED
 from tests.hooks.support import environment
 from tests.loss.test_ratio import causes, said
-from tests.loss.test_updates import warned
+from tests.loss.test_updates import failed
 
 STACKS = ["ddp", "fsdp2", "fsdp1-flat"]
 RARER = ["hsdp", "fsdp1-original", "fsdp1-whole"]
@@ -62,7 +62,8 @@ def test_a_healthy_run_and_its_faults(of_stack, stack):
     assert (healthy.verdict, healthy.warnings) == ("parity", ()), said(healthy)
     assert healthy.loss.ratio.judged == healthy.loss.direction.samples == 32 and healthy.loss.updates[0].changed > 0.9
     assert causes(shuffled) == ["old-log-prob"]
-    assert warned(detached, "2 of 10 trained weights had no gradient") and warned(detached, "blocks.0.gate.weight")
+    assert failed(detached, "untrained-weights", "2 of 10 trained weights had no gradient")
+    assert detached.findings[0].site == "blocks.0.gate"
     # ZeRO skips such a step itself, or applies it.
     assert causes(nan) == (["gradient"] if nan.loss.updates else []) and (nan.loss.updates or stack in ZERO)
 

@@ -123,7 +123,7 @@ def test_markup_in_a_name_stays_text(tmp_path, name):
     assert not any("@" in child.content for children in inline for child in children if child.type == "text")
 
     cases = ElementTree.fromstring(report(tmp_path, "junit", *paths)[1]).iter("testcase")
-    assert f"unknown at {shown(name)}" in [case.get("name") for case in cases]
+    assert f"other values at {shown(name)}" in [case.get("name") for case in cases]
     assert strict_json(report(tmp_path, "json", *paths)[1])["first_divergence"] == name
     html = report(tmp_path, "html", *paths)[1]
     assert not any(raw in html for raw in ("<img", "<script>alert", "\x1b", "\x00"))

@@ -96,7 +96,7 @@ def test_a_lost_stream_is_no_pass(standard, run):
 def test_a_stream_cut_short_matters_only_to_a_standard(standard, run):
     dump = run()
     write(dump / "metrics.jsonl", '{"train/lo')
-    outcome = cli("compare", dump)
+    outcome = cli("compare", dump, "--verbose")
     assert (outcome.code, "line 1: not valid JSON" in outcome.text) == (0, True)
     assert cli("compare", dump, "--standard", standard).code == 2
 

@@ -23,9 +23,8 @@ def standard(tmp_path):
 
 
 def check(standard, metrics, *options):
-    return cli(
-        "compare", "--metrics", stream(standard.with_name("run.jsonl"), metrics), "--standard", standard, *options
-    )
+    run = stream(standard.with_name("run.jsonl"), metrics)
+    return cli("compare", "--metrics", run, "--standard", standard, "--verbose", *options)
 
 
 @needs_shared

@@ -28,8 +28,6 @@ def describe_hook_points(
     running = [entry for entry in frameworks if any(fnmatch.filter(names, glob) for glob in entry.modules)]
     replaced = {entry.replaces for entry in running}
     running = [entry for entry in running if entry.steps and entry.name not in replaced]
-    if not (running or asked):
-        return
     imported = tuple(
         Imported(
             framework=entry.name,
@@ -40,6 +38,8 @@ def describe_hook_points(
     )
     homes = [*(glob for entry in running for glob in entry.modules), *(tap.partition(":")[0] for tap in asked)]
     lookalikes = sorted(_lookalikes({"__main__", *(home.partition(".")[0] for home in homes)}))
+    if not (running or asked or lookalikes):
+        return
     points = HookPoints(imported=imported, lookalikes=tuple(name for _, name in lookalikes[:_MOST_LOOKALIKES]))
     sink.add_line(HOOK_POINTS_FILE, msgspec.json.encode(points).decode())
 
