@@ -20,7 +20,7 @@ from paritycheck.run.sides import Sides, split_sides
 from paritycheck.standards.format import load_standard, save_standard
 from paritycheck.standards.metrics import load_stream, stream_notes
 from paritycheck.standards.observation import observe
-from paritycheck.standards.record import build_standard, describe_change
+from paritycheck.standards.record import build_standard, describe_change, require_whole_run
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def record(
     """Do what `paritycheck record` does: write the standard that later runs must reproduce.
 
     `paths` are a dump for each run, or the two sides of one. `metrics` is a stream, or one for each run. The
-    options are those of `compare`.    Input that cannot be used raises `InputError`, and leaves the standard as it was.
+    options are those of `compare`. Input that cannot be used raises `InputError`, and leaves the standard as it was.
     """
     dumps, target = [*map(Path, paths)], Path(standard)
     streams = [*map(Path, [metrics] if isinstance(metrics, str | os.PathLike) else metrics or ())]
@@ -62,6 +62,7 @@ def record(
         result = evaluate(run, policy, progress=progress)
         command = shlex.join(["paritycheck", "compare", *map(str, folders), *policy.flags])
         warnings += _require_pass(name, result, command, allow_mismatch)
+        require_whole_run(run, result.rows.paired, old, target)
         warnings += (*result.warnings, *stream_notes(run.metrics))
         results.append(result)
         observations.append(observe(run, result, result.verdict))

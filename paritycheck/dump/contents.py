@@ -19,6 +19,7 @@ class Contents:
     # The run-* files, in which a process that has no folder says why.
     markers: list[Path] = field(default_factory=list)
     endings: list[Path] = field(default_factory=list)
+    rosters: list[Path] = field(default_factory=list)
     # The lists of folders that `--keep` has deleted.
     dropped: list[Path] = field(default_factory=list)
     # Places that may hold a part of the run, and cannot be read.
@@ -56,8 +57,10 @@ def contents_of(root: Path, skip: Container[str] = ()) -> Contents:
                 found.markers.append(folder / name)
             elif name == schema.DROPPED_FILE:
                 found.dropped.append(folder / name)
-            elif fnmatchcase(name, "ending-*.json"):
+            elif fnmatchcase(name, schema.ENDINGS):
                 found.endings.append(folder / name)
+            elif fnmatchcase(name, schema.ROSTERS):
+                found.rosters.append(folder / name)
             # A link to a folder that is gone is listed as a file. Tensor files are many, and are not tried.
             elif not name.endswith(_FILES) and not os.path.exists(os.path.join(parent, name)):
                 found.unreadable.append(f"{folder / name}: the link leads nowhere")

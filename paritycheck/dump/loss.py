@@ -3,7 +3,6 @@
 They lie beside a process's records, and take no part in their numbering or in a standard's digests.
 """
 
-import os
 import re
 from dataclasses import dataclass
 from typing import Annotated
@@ -13,8 +12,8 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from paritycheck.dump.fingerprints import digest
-from paritycheck.dump.reader import MAX_JSON_BYTES, Folder, damaged
-from paritycheck.dump.schema import Count, Hex, Shape
+from paritycheck.dump.reader import Folder, damaged
+from paritycheck.dump.schema import MAX_JSON_BYTES, Count, Hex, Shape
 
 # The elements kept of each row of a residual, and watched in each weight.
 SAMPLED = 1024
@@ -144,15 +143,13 @@ def encode_entry(number: int, entry: Backward | Update) -> tuple[str, bytes]:
 class LossFiles:
     backwards: list[Backward]
     updates: list[Update]
-    # Files that are missing between the first and the last.
-    lost: int
 
 
 _DECODER = msgspec.json.Decoder(Backward | Update)
 
 
 def read_loss(folder: Folder) -> LossFiles:
-    names = sorted((int(m[1]), m[2], m[0]) for m in map(_NAME.fullmatch, os.listdir(folder.path)) if m)
+    names = sorted((int(m[1]), m[2], m[0]) for m in map(_NAME.fullmatch, folder.files) if m)
     entries = []
     for _, expected, name in names:
         path = folder.path / name
@@ -163,9 +160,11 @@ def read_loss(folder: Folder) -> LossFiles:
                 raise ValueError("its content no longer matches its name")
             entries.append(_DECODER.decode(text))
         except (OSError, ValueError, msgspec.DecodeError) as error:
+            # `watch` drops only the windows that it has judged and passed.
+            if not folder.path.exists():
+                return LossFiles([], [])
             raise damaged(path, str(error)) from None
     return LossFiles(
         [entry for entry in entries if isinstance(entry, Backward)],
         [entry for entry in entries if isinstance(entry, Update)],
-        max(0, names[-1][0] - names[0][0] + 1 - len(names)) if names else 0,
     )

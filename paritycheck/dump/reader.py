@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -13,18 +14,19 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from paritycheck.dump import schema
-from paritycheck.dump.contents import RECORD_NAME, contents_of
+from paritycheck.dump import schema, upgrade
+from paritycheck.dump.contents import RECORD_NAME, Contents, contents_of
 from paritycheck.dump.fingerprints import DIGEST, SKETCH_SIZE, digest, record_check
-from paritycheck.dump.schema import Ending, Layout, Process, Record, Weight
+from paritycheck.dump.redact import redacted_command, redacted_layout, redacted_process
+from paritycheck.dump.schema import MAX_JSON_BYTES, Ending, Layout, Process, Record, Weight
 from paritycheck.dump.tensor_file import TensorFile, open_file, read_span
 from paritycheck.errors import InputError, too_new
 from paritycheck.numerics.dtypes import DTYPES
+from paritycheck.private import without_error_text
 from paritycheck.progress import Progress, no_progress
 
 T = TypeVar("T")
 
-MAX_JSON_BYTES = 64 << 20
 _NOT_STARTED = "a process could not start its capture"
 _AGAIN = "Copy the dump again, or capture a new one."
 
@@ -161,7 +163,9 @@ class Folder:
     path: Path
     process: Process
     events: list[Event] = field(default_factory=list)
-    # Why some of its records are missing.
+    # The names of its other files when it was opened.
+    files: list[str] = field(default_factory=list)
+    # Why some of its records or files are missing.
     gaps: list[str] = field(default_factory=list)
     # How to make the values that are in no file, such as those put together from shards.
     assembled: dict[int, Callable[[], np.ndarray]] = field(default_factory=dict)
@@ -188,14 +192,15 @@ class Folder:
 
     @property
     def notes(self) -> list[str]:
-        return _lines(self.path / schema.NOTES_FILE)
+        return [*map(without_error_text, _lines(self.path / schema.NOTES_FILE))]
 
     @property
     def classes(self) -> list[str]:
         return _lines(self.path / schema.CLASSES_FILE)
 
     def weights(self, weights_id: str | None) -> tuple[Weight, ...]:
-        if weights_id is None:
+        # A file that the folder lacks is among its gaps.
+        if weights_id is None or schema.weights_file(weights_id) not in self.files:
             return ()
         if weights_id not in self._weights:
             path = self.path / schema.weights_file(weights_id)
@@ -204,7 +209,7 @@ class Folder:
 
     def unread(self, weights_id: str | None) -> tuple[tuple[str, str], ...]:
         """The module and name of each weight that the forward had, and that capture could not read."""
-        if weights_id is None:
+        if weights_id is None or schema.weights_file(weights_id) not in self.files:
             return ()
         path = self.path / schema.weights_file(weights_id)
         return _decode(path, self._open(path).metadata.get("unread", "[]"), tuple[tuple[str, str], ...])
@@ -257,7 +262,7 @@ class Dump:
     def command(self) -> list[str] | None:
         """The words that make `paritycheck dump` capture the same command again."""
         path = self.path / schema.COMMAND_FILE
-        return _decode(path, _read_small(path), list[str]) if path.is_file() else None
+        return redacted_command(_decode(path, _read_small(path), list[str])) if path.is_file() else None
 
 
 def open_dump(path: Path, progress: Progress = no_progress) -> Dump:
@@ -278,15 +283,47 @@ def open_dump(path: Path, progress: Progress = no_progress) -> Dump:
         else:
             folders.append(folder)
             gaps += folder.gaps
-    endings = [*map(read_ending, contents.endings)]
-    lost = {name for ending in endings for name in ending.folders} - {folder.path.name for folder in folders}
-    lost -= {name for names in contents.dropped for name in _lines(names)}
-    gaps += [f"{path}: the folder {name}, which the run wrote, is missing" for name in sorted(lost)]
+    endings, lost = _endings(contents, folders)
+    for file, ending in zip(contents.endings, endings, strict=False):
+        lost += (f"the file {name}" for name in ending.files if not os.path.exists(file.parent / name))
+    lost += (f"the folder {name}" for name in _lost_folders(contents, folders, endings))
+    gaps += (f"{path}: {what}, which the run wrote, is missing" for what in lost)
     return Dump(path, folders, gaps, endings)
 
 
+def _endings(contents: Contents, folders: list[Folder]) -> tuple[list[Ending], list[str]]:
+    """Those that the dump has, and those that it lacks. A folder that was linked in has its own where it really is."""
+    found, lost = [*map(read_ending, contents.endings)], []
+    for wanted, home in sorted({(name, f.path.resolve().parent) for f in folders for name in f.process.endings}):
+        if not any(fnmatchcase(path.name, wanted) for path in contents.endings):
+            beside = [home / name for name in os.listdir(home) if fnmatchcase(name, wanted)]
+            own = {folder.path.name for folder in folders}
+            for ending in map(read_ending, beside):
+                found.append(msgspec.structs.replace(ending, folders=tuple(own.intersection(ending.folders))))
+            lost += [] if beside else [f"the file {wanted}"]
+    return found, lost
+
+
+def _lost_folders(contents: Contents, folders: list[Folder], endings: list[Ending]) -> list[str]:
+    # A run that is still going may have made a folder since the dump was listed, and `watch` may have dropped one.
+    named = {name for roster in contents.rosters for name in _listed(roster) if not _is_there(roster.parent / name)}
+    named.update(name for ending in endings for name in ending.folders)
+    dropped = {*contents.dropped, *(path.with_name(schema.DROPPED_FILE) for path in contents.rosters)}
+    named -= {name for names in dropped for name in _lines(names)}
+    return sorted(named - {folder.path.name for folder in folders})
+
+
+def _is_there(folder: Path) -> bool:
+    return os.path.exists(folder / schema.PROCESS_FILE)
+
+
+def _listed(path: Path) -> list[str]:
+    """A list of names that may be growing, and whose last line may be half written."""
+    return _read_small(path).decode(errors="replace").split("\n")[:-1] if path.exists() else []
+
+
 def marked_gaps(markers: Iterable[Path]) -> list[str]:
-    reasons = {marker: " ".join(_lines(marker)) for marker in markers}
+    reasons = {marker: without_error_text(" ".join(_lines(marker))) for marker in markers}
     return [
         f"{marker}: {reason or _NOT_STARTED}"
         for marker, reason in reasons.items()
@@ -296,12 +333,15 @@ def marked_gaps(markers: Iterable[Path]) -> list[str]:
 
 def open_folder(path: Path, tables: dict[str, Table], on_record: Callable[[], None] = lambda: None) -> Folder:
     """`tables` holds the layouts that are read already, by their ids."""
-    # The count comes first: a process that is still running adds to it only after the record is there.
-    count, folder = _count(path), Folder(path, read_process(path))
-    for name in sorted(filter(RECORD_NAME.fullmatch, os.listdir(path))):
-        folder.events.append(_read_event(folder, path / name, tables))
-        on_record()
-    folder.gaps = _gaps(folder, count)
+    # The count and the list come first: a process that is still running adds to them only after the file is there.
+    count, listed, folder = _count(path), _listed(path / schema.FILES_FILE), Folder(path, read_process(path))
+    for name in sorted(os.listdir(path)):
+        if RECORD_NAME.fullmatch(name):
+            folder.events.append(_read_event(folder, path / name, tables))
+            on_record()
+        else:
+            folder.files.append(name)
+    folder.gaps = _gaps(folder, count, listed)
     return folder
 
 
@@ -314,8 +354,10 @@ def _records_expected(folder: Path) -> int:
 
 
 def _count(folder: Path) -> int | None:
-    path = folder / schema.COUNT_FILE
-    return path.stat().st_size if path.is_file() else None
+    try:
+        return (folder / schema.COUNT_FILE).stat().st_size
+    except OSError:
+        return None
 
 
 def read_process(folder: Path) -> Process:
@@ -327,7 +369,7 @@ def read_process(folder: Path) -> Process:
     process = _decode(path, text, Process)
     if version not in range(1, schema.FORMAT_VERSION + 1) or process.digest != DIGEST:
         raise damaged(path, f"unknown format {version!r} or digest {process.digest!r}")
-    return process
+    return redacted_process(upgrade.process(folder, process))
 
 
 def _read_table(path: Path, layout_id: str) -> Table:
@@ -337,7 +379,7 @@ def _read_table(path: Path, layout_id: str) -> Table:
     layout = _decode(path, text, Layout)
     if any(slot.source is not None and slot.source >= index for index, slot in enumerate(layout.slots)):
         raise damaged(path, "a slot refers to a later one")
-    return Table.of(layout)
+    return Table.of(redacted_layout(layout))
 
 
 def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:
@@ -361,14 +403,17 @@ def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:
     return Event(folder, record, table, matrix, sketches.view("<f4").reshape(rows, SKETCH_SIZE))
 
 
-def _gaps(folder: Folder, count: int | None) -> list[str]:
+def _gaps(folder: Folder, count: int | None, listed: list[str]) -> list[str]:
     gaps = []
     status = folder.path / schema.STATUS_STEM
     if not (status.with_suffix(schema.WHOLE).exists() or folder.capped):
-        reason = " ".join(_lines(status.with_suffix(schema.INCOMPLETE))) or "no reason could be saved"
-        gaps.append(f"{folder.path}: the capture is incomplete ({reason})")
-    if count is None and folder.process.counted:
-        gaps.append(f"{folder.path}: its file {schema.COUNT_FILE} is missing, and its last records may be too")
+        reason = without_error_text(" ".join(_lines(status.with_suffix(schema.INCOMPLETE))))
+        gaps.append(f"{folder.path}: the capture is incomplete ({reason or 'no reason could be saved'})")
+    records = [event.record for event in folder.events]
+    absent = sorted({*upgrade.expected_files(folder.path, folder.process), *listed}.difference(folder.files))
+    if absent := [*absent, *upgrade.lost_files(folder.path, folder.process, folder.files, records)]:
+        more = f" and {len(absent) - 1} more files" * (len(absent) > 1)
+        gaps.append(f"{folder.path}: it lacks {absent[0]}{more}, which its process wrote. Copy the whole dump again")
     if lost := max(count or 0, folder.events[-1].record.seq + 1 if folder.events else 0) - len(folder.events):
         gaps.append(f"{folder.path}: {lost} of its records are missing")
     return gaps

@@ -1,5 +1,6 @@
 """What a dump holds. docs/dump-format.md is the specification."""
 
+import signal
 import sys
 from typing import Annotated, Literal
 
@@ -17,6 +18,11 @@ PAIRED_MARKER = "run-paired.incomplete"
 COMMAND_FILE = "command.json"
 # Its size is the number of records that were written, so that the loss of the last ones shows.
 COUNT_FILE = "count"
+# The names of a process folder's other files, one a line, so that the loss of any shows.
+FILES_FILE = "files.txt"
+# Beside the process folders: how a command ended, and the names of one process's folders that have records.
+ENDINGS, ROSTERS = "ending-*.json", "folders-*.txt"
+MAX_JSON_BYTES = 64 << 20
 # The state of a capture is a file's suffix, since a rename succeeds on a full disk.
 WHOLE, CAPPED, INCOMPLETE = ".ok", ".capped", ".incomplete"
 STATUS_STEM = "status"
@@ -28,6 +34,9 @@ DROPPED_FILE, VERDICTS_FILE, DROPPING = "dropped.txt", "dropped.jsonl", ".droppi
 
 Side = Literal["train", "rollout"]
 Values = Literal["boundary", "sample", "all"]
+Exit = Literal["clean", "interrupted", "failed"]
+# The exit codes of `timeout` and of the signals by which people end a loop that has no end.
+ON_PURPOSE = (124, *(128 + number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)))
 Scalar = bool | int | float | str | None
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Shape = Annotated[tuple[Count, ...], Meta(max_length=32)]
@@ -77,8 +86,12 @@ class Process(Struct, frozen=True, kw_only=True):
     site_filter: tuple[str, ...] = ()
     # The step functions that were asked for, as MODULE:FUNCTION.
     taps: tuple[str, ...] = ()
-    # The folder has a count of its records.
-    counted: bool = False
+    # The ending files that lay beside the folder when it was made.
+    endings: tuple[str, ...] = ()
+    # How the process ended, or was detached. It is in the last of its folders.
+    exit: Exit | None = None
+    # It is no worker of Ray or multiprocessing, so only a kill keeps it from saying how it ended.
+    reports_exit: bool = False
     window: Window | None = None
 
 
@@ -94,6 +107,8 @@ class Ending(Struct, frozen=True, kw_only=True):
     interrupted: bool = False
     # The names of the process folders that had records by then.
     folders: tuple[str, ...] = ()
+    # The files beside them on which a verdict may rest.
+    files: tuple[str, ...] = ()
 
 
 class Slot(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -224,6 +239,10 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def record_file(seq: int) -> str:
     return f"{seq:08d}.safetensors"
+
+
+def ending_file(ending: Ending) -> str:
+    return ENDINGS.replace("*", f"{ending.host}-{ending.pid}")
 
 
 def layout_file(layout_id: str) -> str:

@@ -71,16 +71,20 @@ class Writer:
         self._status.touch()
         self._count = self.path / schema.COUNT_FILE
         self._count.touch()
+        self._listed = {schema.PROCESS_FILE}
+        (self.path / schema.FILES_FILE).touch()
+        self._roster = root / schema.ROSTERS.replace("*", f"{process.host}-{process.pid}")
+        self._endings = tuple(sorted(path.name for path in root.glob(schema.ENDINGS)))
         self.describe(process)
 
     def describe(self, process: Process) -> None:
-        process = msgspec.structs.replace(redacted_process(process), counted=True)
+        process = msgspec.structs.replace(redacted_process(process), endings=self._endings)
         self._write(schema.PROCESS_FILE, [msgspec.json.format(msgspec.json.encode(process))])
 
     def add_line(self, name: str, text: str) -> None:
         """Append to the folder's notes or classes."""
-        with open(self.path / name, "a", encoding="utf-8", errors="replace") as file:
-            file.write(" ".join(text.split()) + "\n")
+        _append(self.path / name, text)
+        self._list(name)
 
     def add_file(self, name: str, content: bytes) -> None:
         self._write(name, [content])
@@ -89,7 +93,7 @@ class Writer:
         """Mark the capture capped or incomplete. The rename works on a full disk, where the reason may be lost."""
         self._status = self._status.rename(self._status.with_suffix(suffix))
         with contextlib.suppress(OSError):
-            self.add_line(self._status.name, reason)
+            _append(self._status, reason)
 
     def close(self) -> None:
         """Say that a window is complete."""
@@ -125,7 +129,9 @@ class Writer:
         text = msgspec.json.encode(record).decode()
         metadata = {"record": text, "check": record_check(text, as_bytes(digests), as_bytes(sketches))}
         arrays = {"digests": digests, "sketches": sketches}
-        self._write(schema.record_file(record.seq), self._with_new(arrays, values, metadata))
+        self._write(schema.record_file(record.seq), self._with_new(arrays, values, metadata), listed=False)
+        if not self.seq:
+            _append(self._roster, self.path.name)
         self.seq += 1
         os.truncate(self._count, self.seq)
 
@@ -141,7 +147,7 @@ class Writer:
             shelf.files.append(path)
             shelf.stored.update(values)
             shelf.size += sum(map(len, pieces))
-        self._ahead.append(self._thread.submit(write_whole, path, pieces, quick=True))
+        self._ahead.append(self._thread.submit(self._put, path.name, pieces, listed=shelf is None))
         self.bytes_written += sum(map(len, pieces))
 
     def clear(self, shelf: Shelf) -> None:
@@ -160,8 +166,24 @@ class Writer:
         self.stored.update(values)
         return _safetensors(arrays | new, metadata)
 
-    def _write(self, name: str, pieces: Pieces) -> None:
+    def _write(self, name: str, pieces: Pieces, listed: bool = True) -> None:
         # No record appears before its values have.
         self._catch_up()
-        write_whole(self.path / name, pieces, quick=True)
+        self._put(name, pieces, listed)
         self.bytes_written += sum(map(len, pieces))
+
+    def _put(self, name: str, pieces: Pieces, listed: bool) -> None:
+        """Records are counted and not listed. A sample's files are not listed, since most of them will be deleted."""
+        write_whole(self.path / name, pieces, quick=True)
+        if listed:
+            self._list(name)
+
+    def _list(self, name: str) -> None:
+        if name not in self._listed:
+            _append(self.path / schema.FILES_FILE, name)
+            self._listed.add(name)
+
+
+def _append(path: Path, line: str) -> None:
+    with open(path, "a", encoding="utf-8", errors="replace") as file:
+        file.write(" ".join(line.split()) + "\n")

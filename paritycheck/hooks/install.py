@@ -2,6 +2,7 @@
 
 from paritycheck.hooks.boot.imports import ImportWatcher
 from paritycheck.hooks.boot.settings import Settings
+from paritycheck.hooks.capture import exits
 from paritycheck.hooks.capture.current import activate
 from paritycheck.hooks.capture.patches import Patches
 from paritycheck.hooks.capture.sink import Sink
@@ -21,6 +22,7 @@ def start(settings: Settings, discover: bool, imports: ImportWatcher | None = No
     sink.on_close.enter_context(patches.undo)
     activate(sink)
     sink.open_folder()
+    exits.install(sink, patches)
     ranks.install(patches)
     compiled.install(patches)
     models = Models(engines_for(patches))

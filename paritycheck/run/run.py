@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from paritycheck.dump.ending import TrainerEnd, trainer_ends
 from paritycheck.dump.engines import silent_engines
 from paritycheck.dump.reader import Dump
 from paritycheck.result.standards import Point
@@ -40,3 +41,8 @@ class Run:
     def gaps(self) -> list[str]:
         """The parts of the run that the dumps lack."""
         return [gap for dump in self.dumps for gap in (*dump.gaps, *missing_ranks(dump), *silent_engines(dump))]
+
+    @cached_property
+    def trainer_ends(self) -> list[TrainerEnd]:
+        """A window does not show how the run ended."""
+        return [] if self.is_window else [end for dump in self.dumps for end in trainer_ends(dump)]

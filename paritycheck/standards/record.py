@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from paritycheck.errors import InputError
+from paritycheck.run.run import Run
 from paritycheck.standards.check import portable_changes
 from paritycheck.standards.digests import departure, digest_failures
 from paritycheck.standards.format import FORMAT_VERSION, ClassRecord, Config, Metrics, Provenance, Standard
@@ -13,6 +14,16 @@ from paritycheck.standards.gradients import gradient_failures
 from paritycheck.standards.metrics import check_series, select, without_timings
 from paritycheck.standards.observation import Observation, portable_part
 from paritycheck.standards.provenance import RECIPE_PREFIX, changes
+
+
+def require_whole_run(run: Run, rows: int, old: Standard | None, path: Path) -> None:
+    """A run that ended early may pass on its whole rounds. It must not take the place of one that finished."""
+    if old and old.portable and rows < old.portable.rows and any(end.how != "finished" for end in run.trainer_ends):
+        raise InputError(
+            f"{run.name}: nothing was recorded, since it has {rows} rows where the standard has {old.portable.rows}, "
+            f"and the dump does not show that the trainer finished. Record a run that finishes. If this one is meant "
+            f"to be the standard, delete {path} first."
+        )
 
 
 def build_standard(

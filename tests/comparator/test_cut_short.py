@@ -58,7 +58,7 @@ LOSSES = {
         "has records, and no process.json",
     ),
     "the last record": (lambda dump: max(process(dump, "train").glob("0*.safetensors")).unlink(), "1 of its records"),
-    "the count": (lambda dump: (process(dump, "train") / "count").unlink(), "its last records may be"),
+    "the count": (lambda dump: (process(dump, "train") / "count").unlink(), "it lacks count"),
     "a process that could not write": (
         lambda dump: abandon("no room", encode(Settings(str(dump / "train")))),
         "no room",
@@ -99,7 +99,7 @@ def test_a_lost_folder_is_named(runs, dump):
         ("train", 137, "inconclusive", None),
         ("train", 1, "inconclusive", None),
         ("train", 130, "parity", "was stopped"),
-        ("train", None, "parity", "has got so far"),
+        ("train", None, "inconclusive", None),
         ("rollout", 137, "parity", None),
     ],
 )
@@ -108,11 +108,11 @@ def test_how_the_command_ended(dump, side, code, verdict, stopped):
     result = compare(dump / "rollout", dump / "train")
     assert (result.verdict, result.stopped) == (verdict, stopped and f"up to call 4, where the run {stopped}")
     assert not stopped or stopped in render(result).splitlines()[0]
-    assert verdict == "parity" or f"ended with exit code {code}" in result.doubts[0]
+    assert verdict == "parity" or (f"ended with exit code {code}" if code else "still running") in result.doubts[0]
 
 
 def test_a_capture_that_was_killed_with_its_command(dump):
-    (dump / "train" / "ending-gone-1.json").write_text(json.dumps({"host": "gone", "pid": os.getpid()}))
+    (dump / "train" / f"ending-gone-{os.getpid()}.json").write_text(json.dumps({"host": "gone", "pid": os.getpid()}))
     assert "was killed" in compare(dump).doubts[0]
 
 
@@ -153,7 +153,6 @@ def test_a_rank_that_runs_no_dit_is_not_lost_and_a_kill_is_seen(tmp_path):
     assert cli("dump", "--out", dump, "--model=Toy", "--", sys.executable, path, tmp_path / "store").returncode == 137
     (doubt,) = compare(dump).doubts
     assert "ended with exit code 137" in doubt
-    next(dump.glob("ending-*")).unlink()
-    assert compare(dump).verdict == "parity"
+    assert "rank 1" not in doubt
     shutil.rmtree(next(folder for folder in dump.glob("process-*") if not any(folder.glob("0*"))))
-    assert "rank 1 did not record any call" in compare(dump).doubts[0]
+    assert "rank 1 did not record any call" in " ".join(compare(dump).doubts)

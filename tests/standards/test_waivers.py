@@ -88,7 +88,7 @@ def test_waivers_appear_in_every_report(tmp_path, left):
     assert outcome.code == 0
     for text in (outcome.text, *((tmp_path / kind).read_text() for kind in kinds[1:])):
         assert "fused kernel" in text
-        assert ("UNUSED" in text) == (left is X)
+        assert ("unused" in text.lower()) == (left is X)
     assert json.loads((tmp_path / "json").read_text())["waivers"][0]["covered"] == ([] if left is X else ["blocks.0"])
 
 

@@ -9,9 +9,6 @@ from paritycheck.rules.rule import Rule
 
 def _check(case: Case) -> Iterator[Entry]:
     yield from (doubt(RULE.id, gap) for gap in case.run.gaps)
-    for folder, files in case.training.files.items():
-        if files.lost:
-            yield doubt(RULE.id, f"{folder.path}: {files.lost} of its loss files are missing")
 
 
 RULE = Rule(
