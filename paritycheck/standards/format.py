@@ -1,8 +1,6 @@
 """The standard's file, and the config file that holds waivers and tolerances. docs/standards.md describes both."""
 
 import json
-import os
-import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +9,9 @@ from msgspec import Meta, Struct
 
 from paritycheck.dump.schema import Count, Hex, Side
 from paritycheck.errors import InputError
+from paritycheck.files import write_whole
 from paritycheck.numerics.dtypes import DTYPES, short
+from paritycheck.private import recipe_setting
 from paritycheck.textfiles import MAX_FILE_BYTES, convert, parse_json, read_text, read_toml
 
 FORMAT_VERSION = 1
@@ -21,6 +21,11 @@ Number = Annotated[int, Meta(ge=-MAX_INTEGER, le=MAX_INTEGER)] | float
 Limit = Annotated[float, Meta(ge=0, le=1e300)]
 Metrics = dict[str, tuple[tuple[Number | None, Number], ...]]
 Provenance = dict[str, str]
+
+
+def redacted(provenance: Provenance) -> Provenance:
+    """Standards and dumps of earlier releases hold every value of a recipe, and one may be a secret."""
+    return {key: recipe_setting(key.removeprefix("recipe."), value) for key, value in provenance.items()}
 
 
 class Waiver(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -107,9 +112,9 @@ class Standard(Config, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
 
     def provenance_of(self, record: ClassRecord | None) -> Provenance:
         if record is not None and record.provenance is not None:
-            return record.provenance
+            return redacted(record.provenance)
         commit = self.meta.get("commit")
-        return self.provenance or ({"commit": commit} if isinstance(commit, str) else {})
+        return redacted(self.provenance) or ({"commit": commit} if isinstance(commit, str) else {})
 
 
 def load_standard(path: Path) -> Standard:
@@ -132,19 +137,8 @@ def save_standard(path: Path, standard: Standard) -> None:
     text = json.dumps({"meta": {}} | msgspec.to_builtins(standard), indent=2, sort_keys=True) + "\n"
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"{path}: it would pass the limit of {MAX_FILE_BYTES >> 20} MiB. Choose with --metric GLOB.")
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("w", encoding="utf-8", newline="\n") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, partial)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, text.encode())
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror}), and is unchanged. Check its folder.") from None

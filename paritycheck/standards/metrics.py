@@ -161,7 +161,13 @@ def gap_warnings(metrics: Metrics, measured: LogProb | None) -> list[str]:
     first = {name.rpartition("/")[2]: points[0][1] for name, points in metrics.items() if points}
     gap = first.get("log_prob_mean_abs_diff")
     model, relative = first.get("model_output_mean_abs_diff", 0.0), first.get("model_output_rel_max", 0.0)
-    if gap == 0 and (measured is None or measured.log_prob_mean_abs_diff > FP32_GAP):
+    # Recomputing the old log-probs cannot make the two sides' outputs equal.
+    outputs = [
+        value
+        for name, value in first.items()
+        if name.startswith("model_output_") and name.endswith(("_diff", "_rel_max"))
+    ]
+    if gap == 0 and (not outputs or any(outputs)) and (measured is None or measured.log_prob_mean_abs_diff > FP32_GAP):
         return [
             "log_prob_mean_abs_diff starts at exactly 0. A trainer that recomputes its old log-probs logs zero by "
             "construction, which says nothing about the engine. Compare dumps of both sides."

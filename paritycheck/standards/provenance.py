@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paritycheck.dump.reader import Event
 from paritycheck.dump.schema import RECIPE_FILE, Side
-from paritycheck.standards.format import Provenance
+from paritycheck.standards.format import Provenance, redacted
 from paritycheck.textfiles import read_toml
 
 RECIPE_PREFIX = "recipe."
@@ -63,7 +63,7 @@ def of_dump(paths: Sequence[Path], calls: Mapping[Side, Sequence[Event]]) -> Pro
         provenance[key] = _joined(texts.values()) if shared else ", ".join(map(" ".join, texts.items()))
     for path in paths:
         if (path / RECIPE_FILE).is_file():
-            provenance.update(_flatten(RECIPE_PREFIX, read_toml(path / RECIPE_FILE)))
+            provenance |= redacted(dict(_flatten(RECIPE_PREFIX, read_toml(path / RECIPE_FILE))))
     return provenance
 
 

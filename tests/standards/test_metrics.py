@@ -53,7 +53,7 @@ def test_recording_gives_what_miles_wrote_and_warns_of_hollow_gaps(tmp_path, pat
     assert text == json.dumps(recorded, indent=2, sort_keys=True) + "\n"
     assert recorded["meta"].keys() == {"commit", "source"}
     assert json.dumps(recorded["metrics"]) == json.dumps(metrics)
-    assert ("zero by construction" in outcome.err) == ("wan22" in path.name or "cosmos3" in path.name)
+    assert "zero by construction" not in outcome.err
     assert ("small beside a large model gap" in outcome.err) == ("qwenimage" in path.name)
 
 
