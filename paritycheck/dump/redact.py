@@ -1,6 +1,7 @@
 """Take a user's own text out of what describes a process or a call. Both the writer and the reader do so."""
 
 import json
+import re
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from paritycheck.dump.schema import Layout, Process, Scalar
 
 # Capture fills these settings with the name of a class or a function.
 _CODE_NAMES = ("processor", "attention_backend", "forward")
+_NAME = re.compile(r"[\w.]+")
 
 
 def redacted_process(process: Process) -> Process:
@@ -34,10 +36,12 @@ def redacted_command(words: list[str]) -> list[str]:
 
 
 def _settings(settings: dict[str, Scalar]) -> dict[str, Scalar]:
-    return {
-        name: value if name in _CODE_NAMES and _names_code(value) else private.setting(value)
-        for name, value in settings.items()
-    }
+    found = {}
+    for name, value in settings.items():
+        # A name ends in a dictionary's key where a call was given one, and a key can be any text.
+        key = name if _NAME.fullmatch(name) else private.setting(name)
+        found[key] = value if name in _CODE_NAMES and _names_code(value) else private.setting(value)
+    return found
 
 
 def _names_code(value: Scalar) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from paritycheck.dump import schema
+from paritycheck.errors import InputError
 from paritycheck.files import write_whole
 from paritycheck.hooks.boot.launch import environment
 from paritycheck.hooks.boot.settings import Settings
@@ -30,24 +31,27 @@ Say = Callable[[str], None]
 
 def run_recipe(recipe: Recipe, capture: Settings, say: Say) -> None:
     if recipe.model:
-        say(f"Finding {recipe.model}")
+        say(_redacted(f"Finding {recipe.model}", recipe))
     try:
         with start_engine(recipe, capture) as engine:
             run_trainer(engine, recipe, capture, say)
+    except InputError as error:
+        raise InputError(_redacted(str(error), recipe)) from None
     finally:
-        _redact_logs(Path(capture.out) / LOGS, recipe)
+        # An engine logs its arguments, and the logs are a part of the dump.
+        for log in Path(capture.out, LOGS).glob("*.log"):
+            text = log.read_bytes().decode(errors="surrogateescape")
+            if (redacted := _redacted(text, recipe)) != text:
+                write_whole(log, redacted.encode(errors="surrogateescape"))
 
 
-def _redact_logs(folder: Path, recipe: Recipe) -> None:
-    """An engine logs its arguments, and the logs are a part of the dump."""
+def _redacted(text: str, recipe: Recipe) -> str:
+    """The text, less the values that a dump withholds of the recipe."""
     given = [value for key, value in settings_of(recipe).items() if recipe_setting(key, value) != value]
-    # A very short text would also match within the log's own words.
-    texts = sorted({text for text in _texts(given) if len(text) > 3 and setting(text) != text}, key=len, reverse=True)
-    for log in folder.glob("*.log") if texts else ():
-        content = log.read_bytes()
-        for text in texts:
-            content = content.replace(text.encode(), setting(text).encode())
-        write_whole(log, content)
+    for value in sorted(_texts(given), key=len, reverse=True):
+        # A very short value would also match within other words.
+        text = text.replace(value, setting(value)) if len(value) > 3 else text
+    return text
 
 
 def _texts(value: object) -> Iterator[str]:
