@@ -15,6 +15,7 @@ from paritycheck.measure.log_probs import derived_scores, summary
 from paritycheck.measure.loss.training import Training, follow
 from paritycheck.numerics.distances import measure
 from paritycheck.numerics.dtypes import cast, is_float, same_bits, short, widen
+from paritycheck.pairing.nft.noised import Noised
 from paritycheck.pairing.sites.groups import Group, match_sites
 from paritycheck.pairing.stage import pair_rows
 from paritycheck.progress import Progress
@@ -63,6 +64,11 @@ class Case:
         folders = dict.fromkeys(row.event.folder for rows in self.rows for row in rows)
         names = [*dict.fromkeys(name for folder in folders for name in hook_points(folder).lookalikes)]
         return self.again({"--tap": names or ["MODULE:FUNCTION"]})
+
+    @property
+    def noised(self) -> Noised | None:
+        """None unless it is an NFT run."""
+        return self.judgement.matching.pairing.partners.noised
 
     @cached_property
     def other_outputs(self) -> list[Group]:

@@ -10,6 +10,7 @@ from paritycheck.dump.sites import LATENT, TIMESTEP, is_input
 from paritycheck.measure.case import Case
 from paritycheck.measure.endings import where_it_stopped
 from paritycheck.measure.judgement import Judgement
+from paritycheck.measure.nft.run import nft_of
 from paritycheck.measure.origins import origins
 from paritycheck.measure.tally import totals
 from paritycheck.numerics.distances import heat_map
@@ -29,6 +30,7 @@ def facts_of(case: Case) -> Facts:
         origins=origins(pairing),
         rows=_rows(judgement),
         loss=case.training.figures,
+        nft=nft.figures if (nft := nft_of(case)) else None,
         ledger=judgement.ledger.entries,
         stopped=where_it_stopped(pairing),
     )
@@ -52,13 +54,13 @@ def _rows(judgement: Judgement) -> Rows:
     not_judged = {
         "reference": count(Disposition.REFERENCE, Disposition.SWAPPED, side=train),
         "off_policy": count(Disposition.OFF_POLICY),
-        "in_doubt": count(Disposition.ORDER_IN_DOUBT, Disposition.BUDGET_IN_DOUBT),
-        "left_out": count(Disposition.LEFT_OUT),
+        "in_doubt": count(Disposition.ORDER_IN_DOUBT, Disposition.BUDGET_IN_DOUBT, Disposition.SAMPLE_IN_DOUBT),
+        "left_out": count(Disposition.LEFT_OUT, Disposition.NO_ROLLOUT),
         "stray": count(Disposition.STRAY, Disposition.STRAY_IN_DOUBT),
         "ignored": count(Disposition.IGNORED, side=train),
     }
     return Rows(
-        paired=len(judgement.matching.pairs),
+        paired=len(judgement.matching.pairs) + count(Disposition.NOISED, Disposition.OLD_POLICY),
         unpaired_train=count(Disposition.UNPAIRED, Disposition.PARTNER_IN_DOUBT),
         not_judged=sum(not_judged.values()),
         ambiguous=sum(bool(match.candidates) for _, match in pairing.partners.unpaired),

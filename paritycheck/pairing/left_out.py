@@ -23,6 +23,11 @@ class LeftOut:
         return any(folder is not own and _ended_before(folder, own, row.record.time) for folder in self._capped)
 
     @property
+    def thinned(self) -> bool:
+        """A row filter kept only some rows."""
+        return self._fraction < 1
+
+    @property
     def capped(self) -> bool:
         return bool(self._capped)
 
@@ -35,7 +40,7 @@ def _ended_before(capped: Folder, other: Folder, time: int) -> bool:
         # A process that began later ran the same work again, so its clock says nothing.
         return end < time or capped.process.started + capped.shift > time
     # Another host's work is placed by the rows that were trained, and what it did after them may lie too late.
-    trained_until = capped.clock and capped.clock.trained_until
+    trained_until = capped.clock.trained_until if capped.clock else None
     return trained_until is None or min(end, trained_until) < time
 
 

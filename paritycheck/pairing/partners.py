@@ -10,6 +10,7 @@ from paritycheck.dump.reader import Event, Folder
 from paritycheck.pairing.branches import branch_groups, missing_branches
 from paritycheck.pairing.index import Index, Match, latest_before
 from paritycheck.pairing.left_out import LeftOut, cut_after
+from paritycheck.pairing.nft.noised import Noised, pair_noised, trainer_alone
 from paritycheck.pairing.passes import other_passes
 from paritycheck.pairing.replicas import disagreeing_replicas, other_replicas
 from paritycheck.pairing.samples import RowsByCall, step_indices
@@ -61,15 +62,28 @@ class Partners:
     disagreeing: list[tuple[DumpRow, DumpRow]] = field(default_factory=list)
     # Each sampled row's CFG branches.
     branches: dict[DumpRow, list[DumpRow]] = field(default_factory=dict)
+    # In an NFT run, this stands in place of the pairs.
+    noised: Noised | None = None
 
     def extend(self, other: "Partners") -> None:
         for name, value in vars(other).items():
             own = getattr(self, name)
-            setattr(self, name, own | value if isinstance(own, dict) else own + value)
+            setattr(
+                self, name, own | value if isinstance(own, dict) else own + value if isinstance(own, list) else value
+            )
 
 
 def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event], progress: Progress) -> Partners:
     result = Partners(branches=branch_groups(rollout.events, rollout.rows_by_call))
+    if result.branches:
+        result.noised = pair_noised(
+            train.rows, rollout.rows, rollout.index, rollout.steps, result.branches, rollout.left_out
+        )
+    else:
+        result.noised = trainer_alone(train.rows)
+    if result.noised:
+        result.set_aside = result.noised.dispositions(train.rows)
+        return result
     passes = other_passes(train.rows_by_call, sampled)
     pairs, contested = [], set()
     outside: dict[Class, Class] = {}

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from paritycheck.dump.engines import silent_engines
 from paritycheck.dump.reader import Event
 from paritycheck.errors import InputError
+from paritycheck.pairing.nft.noised import trainer_alone
+from paritycheck.run.rows import rows_of
 from paritycheck.run.sides import Sides
 
 
@@ -29,7 +31,7 @@ def plan_task(split: Sequence[Sides]) -> Task:
     if len(split) == 2 and first.present == last.present:
         _require_two_runs(first, last)
         return Task(("left", "right"), [(first.events[side], last.events[side]) for side in sorted(first.present)])
-    if len(split) == 1 and len(first.present) == 1 and not first.samplers.unshown:
+    if len(split) == 1 and len(first.present) == 1 and not (first.samplers.unshown or _is_nft(first)):
         (side,) = first.present
         other = "train" if side == "rollout" else "rollout"
         raise InputError(
@@ -41,6 +43,10 @@ def plan_task(split: Sequence[Sides]) -> Task:
     train = next(sides for sides in both if "train" in sides.present)
     rollout = next((sides for sides in both if "rollout" in sides.present), train)
     return Task(("train", "rollout"), [(train.events["train"], rollout.events["rollout"])])
+
+
+def _is_nft(sides: Sides) -> bool:
+    return trainer_alone(rows_of(event for event in sides.events["train"] if event.record.kind == "call")) is not None
 
 
 def _lacks(sides: Sides) -> str:

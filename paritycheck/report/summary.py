@@ -9,6 +9,7 @@ from pathlib import Path
 
 from paritycheck.report.acceptance import acceptance_line, rounding_hint
 from paritycheck.report.loss import ratio_line
+from paritycheck.report.nft import nft_line
 from paritycheck.report.windows import onset_lines
 from paritycheck.result import PASSES, Finding, Origin, Result
 from paritycheck.result.standards import StandardCheck
@@ -105,7 +106,7 @@ def qualifiers(result: Result) -> list[str]:
     """What the verdict must not be read without."""
     lines = [
         *onset_lines(result),
-        *filter(None, [acceptance_line(result), rounding_hint(result)]),
+        *filter(None, [nft_line(result.nft), acceptance_line(result), rounding_hint(result)]),
     ]
     if result.standard is not None:
         lines.append(_standard_line(result.standard))

@@ -6,6 +6,7 @@ from typing import Literal
 from paritycheck.result.acceptance import Acceptance
 from paritycheck.result.log_probs import LogProb
 from paritycheck.result.loss import Loss
+from paritycheck.result.nft import NftFigures
 from paritycheck.result.standards import Bound, Series, StandardCheck, WaiverUse
 from paritycheck.result.windows import Onset, WindowVerdict
 
@@ -216,6 +217,8 @@ class Facts:
     log_prob: LogProb | None = None
     # None where no trainer ran.
     loss: Loss | None = None
+    # None unless it is an NFT run.
+    nft: NftFigures | None = None
     heat_map: HeatMap | None = None
     coverage: Coverage = Coverage()
     # Every captured row, step and site. A result adds the faults and doubts of the capture as a whole.

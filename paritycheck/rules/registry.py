@@ -19,6 +19,7 @@ GROUPS = {
     "forward": "The forward pass",
     "weights": "Weights and adapters",
     "step": "The denoising step",
+    "nft": "Negative-aware fine-tuning (NFT)",
     "loss": "The loss",
     "update": "Gradients and updates",
     "standard": "Standards and metrics",

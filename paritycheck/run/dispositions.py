@@ -9,11 +9,17 @@ class Disposition(Enum):
     """The evidence of a doubt or a fault follows a count and a noun, as in "3 train rows"."""
 
     JUDGED = "judged", "They were compared with the other side's."
+    NOISED = (
+        "judged",
+        "They are the rollout's samples with new noise, so their prompts, timesteps and noise were judged.",
+    )
+    OLD_POLICY = "judged", "They are NFT's old policy, which is judged by its weights."
     JOINED = "excused", "They are other ranks' parts of a sharded call, and are judged with it."
     WARM_UP = "excused", "The engine marked them as its warm-up."
     UNTRAINED = "excused", "No judged row or step of the other side has them as its partner."
     OTHER_SIDE = "excused", "The other path holds this side alone, and is compared in its place."
 
+    NO_ROLLOUT = "excused", "They are an NFT trainer's, and no rollout was captured with it."
     REFERENCE = "excused", "They are another model's, ran with the adapter off, or are labelled as a reference."
     SWAPPED = "excused", "They ran without grad on other weights than the passes with grad between the same updates."
     IGNORED = "excused", 'The program labelled them "ignore".'
@@ -43,6 +49,7 @@ class Disposition(Enum):
         ),
     )
     PARTNER_IN_DOUBT = "doubt", "have no partner among what was captured"
+    SAMPLE_IN_DOUBT = "doubt", "have none of the rollout's prompts, and too much noise to show which sample they hold"
     BUDGET_IN_DOUBT = (
         "doubt",
         (

@@ -7,12 +7,14 @@ draws noise there. A tapped step shows that outright, and so does a change in to
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.run.neighbours import direction_of
+from paritycheck.run.objective import objective_of
 from paritycheck.run.rows import DumpRow, rows_of, same_latent, timestep_of
 
 # One step keeps more of a latent than this, and unrelated latents agree less.
@@ -20,6 +22,8 @@ _CORRELATED = 0.15
 # The trainer may have rounded its timesteps up.
 _ROUNDED_UP = 1.02
 _MOST_ALIKE = 8
+# A reference may run between the old policy and the policy, with two CFG branches.
+_PASSES_BETWEEN = 2
 
 
 @dataclass
@@ -64,13 +68,50 @@ def find_samplers(folders: Sequence[Folder]) -> Samplers:
     visits = [visit for own in stretches.values() for stretch in own for visit in stretch]
     first_seen = _first_seen(visits)
     found = Samplers({call for visit in visits if visit.drew for call in visit.calls})
+    below_top: list[list[_Visit]] = []
+    chains: list[list[_Visit]] = []
+    objective = cache(lambda: objective_of(folders))
     for folder, own in stretches.items():
         training = trains(folder)
-        for chain in _trajectories(folder, own, first_seen, training):
+        for chain, from_top in _trajectories(folder, own, first_seen, training):
+            while chain and _is_old_pass(folder, chain[-1]) and objective() == "regresses":
+                chain.pop()
+            if not chain:
+                continue
+            (chains if from_top else below_top).append(chain)
             # A process that trains nothing has no log-probs to recompute.
             shown = not training or any(visit.drew for visit in chain) or _draws(folder, chain)
-            (found.shown if shown else found.unshown).update(call for visit in chain for call in visit.calls)
+            if from_top:
+                (found.shown if shown else found.unshown).update(call for visit in chain for call in visit.calls)
+    # Where no trajectory begins at the trainer's highest timestep, the two may count in other units.
+    if (
+        (found.unshown or not chains)
+        and _are_untrained(folders, chains := chains or below_top)
+        and objective() != "scores"
+    ):
+        return Samplers(found.shown | {call for chain in chains for visit in chain for call in visit.calls})
     return found
+
+
+def _is_old_pass(folder: Folder, visit: _Visit) -> bool:
+    """NFT's old policy runs on noised samples, and can look like one more step of the sampler before it.
+
+    The policy follows it on the same latents, or its rows are at several timesteps.
+    """
+    after = visit.calls[-1].record.seq + 1
+    trained = next((event for event in folder.events[after : after + _PASSES_BETWEEN + 1] if event.record.grad), None)
+    is_trained = trained is not None and {row.key for row in rows_of([trained])} == visit.keys
+    return is_trained or (len({row.timestep() for row in visit.rows}) > 1 and trains(folder))
+
+
+def _are_untrained(folders: Sequence[Folder], chains: list[list[_Visit]]) -> bool:
+    """An NFT trainer has no log-probs to recompute either, and never trains on the latents of a trajectory."""
+    sampled = {row.key: row for chain in chains for visit in chain for row in visit.rows}
+    calls = [
+        event for folder in folders for event in folder.events if event.record.kind == "call" and event.record.grad
+    ]
+    trained = (row for call in calls for row in rows_of([call]) if row.key in sampled)
+    return bool(sampled and calls) and not any(same_latent(row, sampled[row.key]) for row in trained)
 
 
 def _first_seen(visits: list[_Visit]) -> _FirstSeen:
@@ -118,8 +159,8 @@ def _continues(visit: _Visit, later: _Visit) -> bool:
 
 def _trajectories(
     folder: Folder, stretches: list[list[_Visit]], first_seen: _FirstSeen, training: bool
-) -> Iterator[list[_Visit]]:
-    """Runs that start at the top of the schedule, and reach latents that nobody had before."""
+) -> Iterator[tuple[list[_Visit], bool]]:
+    """Runs that reach latents that nobody had before, each with whether it starts at the top of the schedule."""
     # A row filter keeps a trajectory's rows at some steps, and not at others.
     whole = folder.process.row_fraction == 1
     timesteps = {visit.timestep for stretch in stretches for visit in stretch}
@@ -130,8 +171,8 @@ def _trajectories(
         for chain in _chains([visit for visit in stretch if not visit.scored], linked=training):
             start = chain[0].timestep
             made = _made(chain, first_seen, whole)
-            if len(made) >= shortest and (not whole or start is None or start * _ROUNDED_UP >= top):
-                yield made
+            if len(made) >= shortest:
+                yield made, not whole or start is None or start * _ROUNDED_UP >= top
 
 
 def _chains(visits: list[_Visit], linked: bool) -> list[list[_Visit]]:

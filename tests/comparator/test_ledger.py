@@ -80,8 +80,7 @@ def test_a_sampler_that_shows_no_draw_needs_a_tap_or_a_label(tmp_path, tapped, n
 @pytest.mark.parametrize("ahead", [False, True])
 def test_an_old_policy_on_fresh_noise_is_not_the_rollout(tmp_path, ahead):
     result = run(tmp_path, program=programs.noising_afresh, tapped=False, ahead=ahead)
-    assert (result.verdict, result.rows.paired) == ("inconclusive", 0)
-    assert "nothing to pair" in result.doubts[0] and "two runs" in result.doubts[0]
+    assert result.verdict == "parity" and result.nft.old_rows == result.nft.policy_rows == 16
 
 
 # ---- CFG branches

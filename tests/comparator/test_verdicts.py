@@ -68,10 +68,10 @@ def test_ambiguous_rows_are_reported_and_not_guessed(judged):
     assert (rows.paired, rows.unpaired_train, rows.ambiguous) == (4, 4, 4)
 
 
-def test_a_trainer_that_noises_afresh_is_told_so(judged):
+def test_weights_are_compared_where_no_row_pairs(judged):
     result = judged("fresh_noise")
     assert result.verdict == "inconclusive"
-    assert "NFT" in result.doubts[0]
+    assert "begin with the same weights" in result.doubts[0]
 
 
 def test_two_runs_are_judged_row_for_row(judged):

@@ -55,10 +55,10 @@ def nft(scale):
     optimizer.step()
 
 
-def test_nft_has_nothing_to_pair_and_two_of_its_runs_are_compared(tmp_path):
+def test_nft_passes_and_two_of_its_runs_are_compared(tmp_path):
     for name, scale in (("first", 1), ("again", 1), ("summed", 3)):
         captured(tmp_path / name, nft, scale)
     alone = paritycheck.compare(tmp_path / "first")
-    assert alone.verdict == "inconclusive" and "NFT" in said(alone) and "compare two runs" in said(alone)
+    assert alone.verdict == "parity" and alone.nft.policy_rows == alone.nft.old_rows == alone.nft.reference_rows
     assert paritycheck.compare(tmp_path / "first", tmp_path / "again").verdict == "parity"
     assert "gradient 3.0 times too large" in said(paritycheck.compare(tmp_path / "first", tmp_path / "summed"))

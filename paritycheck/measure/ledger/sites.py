@@ -32,7 +32,7 @@ def coverage(matching: Matching, step_pairs: Sequence[StepPair]) -> Coverage:
         one_sided=(tuple(dict.fromkeys(one_sided[0])), tuple(dict.fromkeys(one_sided[1]))),
         incomparable=tuple(dict.fromkeys(site for plan in plans for site in plan.incomparable)),
         sharded=tuple(sharded),
-        step_observed=any(pair.compared for pair in step_pairs),
+        step_observed=None if matching.pairing.partners.noised else any(pair.compared for pair in step_pairs),
     )
 
 

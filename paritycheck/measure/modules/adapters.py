@@ -9,7 +9,7 @@ from paritycheck.numerics.dtypes import widen
 FACTORS = ("lora_A", "lora_B")
 
 
-def _applies(half: Half) -> bool:
+def applies(half: Half) -> bool:
     """Whether an adapter changes this layer's output. One whose B is zero does not."""
     lora = half.module.lora if half.module else None
     b = half.weights.get("lora_B")
@@ -27,9 +27,7 @@ def same_factor(unit: ModulePair, name: str) -> bool:
 
 def is_adapted(unit: ModulePair) -> bool:
     """Whether both sides have the layer, and an adapter changes its output on either."""
-    return (
-        unit.left.module is not None and unit.right.module is not None and any(map(_applies, (unit.left, unit.right)))
-    )
+    return unit.left.module is not None and unit.right.module is not None and any(map(applies, (unit.left, unit.right)))
 
 
 def suspect_factor(unit: ModulePair) -> str | None:

@@ -1,7 +1,7 @@
 """Find where each pair of rows is equal, and group the pairs that are alike."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,14 +22,16 @@ class Group:
     pairs: list[Pair] = field(default_factory=list)
 
 
-def group_pairs(pairs: Sequence[Pair], progress: Progress, inputs_only: bool = False) -> list[Group]:
+def group_pairs(
+    pairs: Sequence[Pair], progress: Progress, inputs_only: bool = False, skipped: Collection[str] = ()
+) -> list[Group]:
     by_layouts: dict[tuple, list[Pair]] = defaultdict(list)
     for pair in pairs:
         by_layouts[pair.left.event.table, pair.right.event.table].append(pair)
     groups: dict[tuple, Group] = {}
     done = 0
     for alike in by_layouts.values():
-        plan = make_plan(alike, inputs_only)
+        plan = make_plan(alike, inputs_only, skipped)
         for pair in alike:
             equal = plan.equal(pair)
             for row in pair:
@@ -64,4 +66,6 @@ def match_sites(pairing: Pairing, progress: Progress) -> Matching:
     groups = group_pairs([*pairs, *map(unshard, pairing.partners.replicas)], progress)
     off_policy = group_pairs([*map(unshard, pairing.partners.off_policy)], no_progress, inputs_only=True)
     groups += [group for group in off_policy if not group.equal.all()]
+    if noised := pairing.partners.noised:
+        groups += group_pairs([*map(unshard, noised.pairs)], progress, inputs_only=True, skipped=noised.moving)
     return Matching(pairing, pairs, groups, unsettled)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -128,8 +128,8 @@ def site_name(slot: Slot, rename: Rename) -> str:
     return in_module(slot.site, slot.module, rename(slot.module))
 
 
-def make_plan(pairs: Sequence[Pair], inputs_only: bool = False) -> Plan:
-    """The plan for pairs that share their two layouts."""
+def make_plan(pairs: Sequence[Pair], inputs_only: bool = False, skipped: Collection[str] = ()) -> Plan:
+    """The plan for pairs that share their two layouts. One for the inputs only leaves out those that are `skipped`."""
     left, right = pairs[0].left.event.layout, pairs[0].right.event.layout
     families, two_implementations = families_on(left, right), differ(left, right)
     renames = family_renames(left, right)
@@ -141,7 +141,7 @@ def make_plan(pairs: Sequence[Pair], inputs_only: bool = False) -> Plan:
     if inputs_only:
         # An update may also have changed an input that is trained. The latent and the timestep never are.
         learned = {site for pair in pairs for site in pair.left.record.learned if not is_timestep(site)}
-        learned.discard(left.slots[0].site)
+        learned = learned - {left.slots[0].site} | {*skipped}
         ours, theirs = ({s: at for s, at in own.items() if is_input(s) and s not in learned} for own in (ours, theirs))
     shared = [site for site in ours if site in theirs]
     options = {site: _slot_pairs(left, ours[site], right, theirs[site], two_implementations) for site in shared}

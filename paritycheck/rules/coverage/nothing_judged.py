@@ -3,23 +3,39 @@
 from collections.abc import Iterator
 
 from paritycheck.measure.case import Case
+from paritycheck.measure.modules.roots import MODEL
+from paritycheck.measure.nft.weights import Agreements
 from paritycheck.pairing.stage import Pairing
 from paritycheck.result.entry import Entry, doubt
 from paritycheck.rules.coverage.idle_window import idle_window
 from paritycheck.rules.rule import Rule
 from paritycheck.run.dispositions import Disposition
-from paritycheck.run.rows import rows_of
+from paritycheck.run.rows import rows_of, time_of
+from paritycheck.words import counted
 
 
 def _check(case: Case) -> Iterator[Entry]:
     matching, run = case.judgement.matching, case.run
-    if matching.pairs:
+    if matching.pairs or case.noised:
         return
     in_doubt = case.judgement.ledger.count("row", Disposition.ORDER_IN_DOUBT, Disposition.BUDGET_IN_DOUBT)
     if run.is_window and not (run.gaps or in_doubt or matching.pairing.partners.unpaired):
         yield idle_window(run)
     may_sample = any(sides.samplers.unshown for sides in run.split)
-    yield doubt(RULE.id, _why_nothing_was_judged(matching.pairing), command=case.with_a_tap if may_sample else None)
+    why = _why_nothing_was_judged(matching.pairing) + _weights(case)
+    yield doubt(RULE.id, why, command=case.with_a_tap if may_sample else None)
+
+
+def _weights(case: Case) -> str:
+    """Weights need no pairs, and they show whether the dumps belong together."""
+    trained = [row for row in case.rows[0] if row.record.grad]
+    if not (case.is_training and trained and case.rows[1]):
+        return ""
+    found = Agreements().of(min(trained, key=time_of), min(case.rows[1], key=time_of))
+    if differing := found.modules.get("differs"):
+        where = f"{len(differing)} of {counted(found.count, 'module')}, such as {differing[0].path or MODEL}"
+        return f". The two sides also begin with other weights, in {where}"
+    return ". The two sides begin with the same weights" * found.is_shown
 
 
 def _why_nothing_was_judged(pairing: Pairing) -> str:
@@ -45,8 +61,7 @@ def _why_nothing_was_judged(pairing: Pairing) -> str:
     if partners.unpaired:
         return (
             f"There is nothing to pair: none of the {len(partners.unpaired)} train rows has a rollout row's latent. "
-            "The dumps may be unrelated, or the latents changed on their way. If the trainer adds fresh noise to them, "
-            "as DiffusionNFT does, no row can have a partner: compare two runs of the trainer"
+            "The dumps may be unrelated, or the latents changed on their way"
         )
     if reasons & {Disposition.LEFT_OUT, Disposition.BUDGET_IN_DOUBT}:
         return "A row filter or the byte budget left out every train row's partner. Raise them, equally on both sides"

@@ -1,0 +1,1 @@
+"""What is measured of an NFT run: how its latents were noised, and whose weights sampled them."""

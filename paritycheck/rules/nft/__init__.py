@@ -1,0 +1,1 @@
+"""Rules for negative-aware fine-tuning (NFT)."""

@@ -1,0 +1,222 @@
+"""NFT's faults, each beside healthy loops of the same shape. The healthy loop is also each fault with its fix."""
+
+import json
+import shutil
+
+import pytest
+
+import paritycheck
+from paritycheck.dump.reader import open_dump
+from paritycheck.errors import InputError
+from tests.labs.forks import captured, dump_loop
+from tests.support import cli
+
+OLD_POLICIES = [{"old": "adapter"}, {"old": "model", "lora": False}, {"old": "swap"}]
+SHAPES = [old | {"engine": engine} for old in OLD_POLICIES for engine in (False, True)]
+
+
+def nft(**options):
+    from tests.labs import nft
+
+    return nft.run(**options)
+
+
+def dump(folder, capture=None, **options):
+    captured(folder, nft, capture=capture, **options)
+    return folder
+
+
+def judge(folder, capture=None, **options):
+    return paritycheck.compare(dump(folder / "dump", capture, **options))
+
+
+def told(result):
+    return [result.verdict, *(f"{one.cause}: {one.kind}" if one.kind else one.cause for one in result.findings)]
+
+
+def warned(result):
+    return [text.partition(":")[0] for text in result.warnings]
+
+
+def name(options):
+    return ",".join(f"{key}={value}" for key, value in options.items()) if isinstance(options, dict) else str(options)
+
+
+def without_engine(folder):
+    for process in open_dump(folder).folders:
+        if not any(event.record.grad for event in process.events):
+            shutil.rmtree(process.path)
+    return folder
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=name)
+def test_each_pass_gets_its_role(tmp_path, shape):
+    result = judge(tmp_path, reference=True, updates=2, **shape)
+    assert (told(result), result.warnings) == (["parity"], ())
+    figures = result.nft
+    assert figures.policy_rows == figures.old_rows == figures.reference_rows == result.rows.paired / 2 == 144
+    assert figures.old_versions == figures.matching_versions == 3
+    assert figures.traced_rows >= 72
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"old": None, "updates": 2, "reference": True},
+        {"decay": 0.0, "updates": 2, "ahead": True, "same_prompts": True},
+        {"solver": "sde", "guidance": 3.0, "drawn_levels": True},
+        {"solver": "multistep", "guidance": 3.0, "half": True, "engine": True},
+        {"solver": "ddim"},
+        {"source": True, "shared_noise": True, "evaluate": True},
+        {"every": 2, "levels": (2,), "old": "swap", "lora": False},
+        {"tokens": 8},
+    ],
+    ids=name,
+)
+def test_healthy_habits_pass(tmp_path, options):
+    result = judge(tmp_path, **options)
+    assert (told(result), result.warnings, result.nft.matching_versions > 1) == (["parity"], (), True)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=name)
+@pytest.mark.parametrize(
+    ("fault", "finding"), [("sends trained", "old-policy: trained"), ("frozen", "frozen-old-policy")]
+)
+def test_the_old_policy_samples_and_moves(tmp_path, shape, fault, finding):
+    assert told(judge(tmp_path, fault=fault, **shape)) == ["mismatch", finding]
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "finding"),
+    [
+        ("no sync", {"engine": True, "same_prompts": True}, "old-policy: stale"),
+        ("no sync", {"engine": True, "old": None}, "old-policy: stale"),
+        ("no sync", {"engine": "merged"}, "old-policy: stale"),
+        ("moves after sync", {"engine": True}, "old-policy: stale"),
+        ("no adapter", {"engine": True}, "old-policy: stale"),
+        ("alpha", {"engine": True}, "old-policy: other"),
+        ("old pass trained", {"old": "swap"}, "old-policy: other"),
+        ("old pass off", {}, "old-policy: other"),
+        ("old samples", {}, "old-policy: old samples"),
+        ("partly frozen", {}, "frozen-old-policy"),
+        ("other prompts", {}, "input-value"),
+        ("two swapped", {"guidance": 3.0}, "input-value"),
+        ("prompt cast", {}, "input-cast"),
+        ("prompt cut", {"guidance": 3.0}, "padding"),
+        ("negative", {"guidance": 3.0}, "nft-samples: negative"),
+        ("unfinished", {}, "nft-samples: unfinished"),
+        ("first latent", {}, "nft-samples: unfinished"),
+        ("vae scale", {}, "nft-samples: scaled"),
+        ("weak noise", {}, "nft-samples: scaled"),
+        ("foreign", {}, "nft-samples: foreign"),
+        ("transposed", {}, "nft-samples: foreign"),
+        ("copies", {}, "nft-samples: copies"),
+        ("no source", {"source": True}, "nft-samples: shape"),
+        ("other source", {"source": True}, "nft-samples: source"),
+        ("units", {}, "nft-timestep: units"),
+        ("rollout's units", {}, "nft-timestep: units"),
+        ("dtype", {"engine": True}, "nft-timestep: dtype"),
+        ("rollout's dtype", {}, "nft-timestep: dtype"),
+        ("rounded", {}, "nft-timestep: rounded"),
+        ("reversed", {}, "nft-timestep: level"),
+        ("shifted", {"drawn_levels": True}, "nft-timestep: level"),
+        ("same noise", {}, "nft-noise"),
+    ],
+    ids=name,
+)
+def test_a_fault_is_named(tmp_path, fault, options, finding):
+    assert told(judge(tmp_path, fault=fault, **options)) == ["mismatch", finding]
+
+
+@pytest.mark.parametrize(
+    ("options", "rule"),
+    [
+        ({"overlap": True, "engine": True}, "old-policy"),
+        ({"every": 4, "rounds": 2}, "frozen-old-policy"),
+        ({"fault": "sends trained", "old": "model", "lora": False, "every": 9}, "old-policy"),
+    ],
+    ids=name,
+)
+def test_what_healthy_practice_also_does_is_a_warning(tmp_path, options, rule):
+    result = judge(tmp_path, **options)
+    assert (told(result), warned(result)) == (["parity"], [rule])
+
+
+def test_a_merged_engine_passes_only_once_its_values_are_compared(tmp_path):
+    unseen = judge(tmp_path / "digests", engine="merged")
+    assert told(unseen) == ["inconclusive"] and "--values all" in unseen.doubts[0]
+    healthy = judge(tmp_path / "healthy", {"values": "all"}, engine="merged")
+    assert (told(healthy), warned(healthy)) == (["parity"], ["old-policy"])
+    faulty = judge(tmp_path / "fault", {"values": "all"}, engine="merged", fault="sends trained")
+    assert told(faulty) == ["mismatch", "old-policy: trained"]
+
+
+def test_a_trainer_alone_is_judged_and_recorded(tmp_path):
+    first, again, summed, frozen = (
+        without_engine(dump(tmp_path / str(number), engine=True, **options))
+        for number, options in enumerate([{}, {}, {"scale": 3.0}, {"fault": "frozen"}])
+    )
+    result = paritycheck.compare(first)
+    assert (told(result), result.warnings, result.nft.has_rollout) == (["parity"], (), False)
+    assert "No rollout was captured" in cli("compare", first).text
+    assert warned(paritycheck.compare(frozen)) == ["frozen-old-policy"]
+    paritycheck.record(first, standard=(standard := tmp_path / "standard.json"))
+    assert paritycheck.compare(again, standard=standard).verdict == "parity"
+    assert paritycheck.compare(summed, standard=standard).verdict == "mismatch"
+    assert told(paritycheck.compare(first, summed)) == ["mismatch", "gradient"]
+
+
+def test_a_whole_run_is_recorded_unless_it_has_a_fault(tmp_path):
+    healthy, faulty = dump(tmp_path / "healthy"), dump(tmp_path / "faulty", fault="sends trained")
+    paritycheck.record(healthy, standard=(standard := tmp_path / "standard.json"))
+    assert json.loads(standard.read_text())["portable"]["rows"] == 144
+    assert paritycheck.compare(healthy, standard=standard).verdict == "parity"
+    with pytest.raises(InputError, match="fails parity"):
+        paritycheck.record(faulty, standard=standard)
+    assert "--tap" not in cli("compare", faulty).text + cli("compare", healthy).text
+
+
+def test_another_runs_rollout_does_not_pass(tmp_path):
+    trainer, other = (
+        without_engine(dump(tmp_path / "trainer", engine=True)),
+        dump(tmp_path / "other", engine=True, seed=1),
+    )
+    for process in open_dump(other).folders:
+        if any(event.record.grad for event in process.events):
+            shutil.rmtree(process.path)
+    assert paritycheck.compare(trainer, other).verdict in ("mismatch", "inconclusive")
+
+
+def corrupting(mode, *, how, **options):
+    """A GRPO trainer whose latents are all changed on their way."""
+    import torch
+
+    from tests.labs import loop
+
+    sample = loop.sample
+
+    def corrupted(model, o, *args):
+        data = sample(model, o, *args)
+        x, sigma = data["x"], loop.sigmas(o).view(1, -1, 1, 1, 1)
+        noise = torch.randn_like(x)
+        return data | {"x": {"noised": x + 0.5 * noise, "as NFT": (1 - sigma) * x[:, -1:] + sigma * noise}[how]}
+
+    loop.sample = corrupted
+    return loop.run(mode, **options)
+
+
+@pytest.mark.parametrize(("how", "capture"), [("noised", {}), ("as NFT", {}), ("noised", {"loss": False})])
+def test_grpo_with_corrupted_latents_is_not_taken_for_nft(tmp_path, how, capture):
+    dumps, _ = dump_loop(
+        tmp_path, split=True, tapped=False, capture=capture, program=corrupting, how=how, recompute=True
+    )
+    result = paritycheck.compare(*dumps)
+    assert result.verdict != "parity" and (result.nft is None or capture)
+    assert capture or "begin with the same weights" in result.doubts[0]
+
+
+@pytest.mark.parametrize("capture", [{"rows": 0.5}, {"loss": False}], ids=name)
+def test_a_thinner_capture_keeps_the_check_of_the_weights(tmp_path, capture):
+    assert told(judge(tmp_path / "healthy", capture, engine=True, rounds=5)) == ["parity"]
+    faulty = judge(tmp_path / "fault", capture, engine=True, rounds=5, fault="sends trained")
+    assert told(faulty)[:2] == ["mismatch", "old-policy: trained"]
