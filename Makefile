@@ -31,7 +31,7 @@ test: lint
 
 QUICK := $(addprefix tests/, standards foreign dump report/test_reports.py test_manual.py api/test_request.py \
 	api/test_rules.py commands/test_app.py paired/test_recipes.py loss/test_clipped.py \
-	$(addprefix comparator/test_, arithmetic.py joining.py clocks.py frozen.py))
+	$(addprefix comparator/test_, arithmetic.py joining.py frozen.py))
 
 test-quick: setup
 	$(BIN)/pytest -q $(QUICK)
