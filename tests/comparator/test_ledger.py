@@ -125,7 +125,10 @@ def test_a_wrong_log_prob_from_equal_means_is_named(tmp_path, fault, ret):
 def test_a_missing_constant_is_named_and_not_recorded(tmp_path, rounded):
     dumps, _ = dump_pair(tmp_path, f"logprob-const+{rounded}")
     result = judged(*dumps)
-    assert (result.verdict, causes(result)) == ("mismatch", ["log-prob"])
+    assert (result.verdict, causes(result)) == (
+        "mismatch",
+        ["log-prob", *["rounded-after-scoring"] * (rounded != "clean")],
+    )
     assert "The rollout's log-prob lacks the constant -log(std) - log(sqrt(2*pi))." in result.findings[0].summary
     with pytest.raises(InputError, match=r"nothing was recorded, since the run fails parity at step\.log_prob"):
         record(*dumps, standard=tmp_path / "standard.json")
