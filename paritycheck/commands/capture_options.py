@@ -29,6 +29,10 @@ Taps = Annotated[
     list[str] | None, repeated("--tap", metavar="MODULE:FUNCTION", text="Record a trainer's step function.")
 ]
 Models = Annotated[list[str] | None, repeated("--model", metavar="CLASS", text="Capture this class, and no other DiT.")]
+Roles = Annotated[
+    list[str] | None,
+    repeated("--role", metavar="ARGUMENT=ROLE", text="Name the latent or the timestep, where `compare` asks for it."),
+]
 Sites = Annotated[
     list[str] | None, repeated("--sites", metavar="GLOB", text="Record only these modules and the boundary.")
 ]

@@ -44,6 +44,7 @@ def dump(
     values: capture_options.Values = "boundary",
     taps: capture_options.Taps = None,
     models: capture_options.Models = None,
+    roles: capture_options.Roles = None,
     sites: capture_options.Sites = None,
     ops: capture_options.Ops = None,
     rows: capture_options.Rows = 1.0,
@@ -67,6 +68,7 @@ def dump(
         values=values,
         taps=taps,
         models=models,
+        roles=roles,
         sites=sites,
         ops=ops,
         rows=rows,
@@ -126,6 +128,7 @@ def _save_command(capture: "Settings", command: list[str]) -> None:
     from paritycheck.dump.schema import COMMAND_FILE
 
     flags = {"--side": [capture.side] if capture.side else [], "--tap": capture.taps, "--model": capture.models}
+    flags["--role"] = capture.roles
     flags |= {"--ops": capture.ops, "--rows": [str(capture.rows)] if capture.rows < 1 else []}
     flags["--every"] = [str(capture.every)] if capture.every else []
     flags["--stop-after"] = [str(capture.stop_after)] if capture.stop_after else []

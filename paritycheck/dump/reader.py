@@ -21,6 +21,8 @@ from paritycheck.dump.redact import redacted_command, redacted_layout, redacted_
 from paritycheck.dump.schema import MAX_JSON_BYTES, Ending, Layout, Process, Record, Weight
 from paritycheck.dump.tensor_file import TensorFile, open_file, read_span
 from paritycheck.errors import InputError, too_new
+from paritycheck.model.roles import Described, view_of
+from paritycheck.model.view import ModelView
 from paritycheck.numerics.dtypes import DTYPES
 from paritycheck.private import without_error_text
 from paritycheck.progress import Progress, no_progress
@@ -81,6 +83,18 @@ class Table:
         """The first slot of each site."""
         return {slot.site: position for position, slot in reversed(list(enumerate(self.layout.slots)))}
 
+    @cached_property
+    def view(self) -> ModelView:
+        """As capture stored it, or else as the same rules give it for the recorded slots."""
+        if self.layout.view is not None:
+            return self.layout.view
+        boundary = {slot.site: slot for slot in self.layout.slots if not slot.module}.values()
+        inputs, outputs = (
+            tuple(Described(slot.site, slot.dtype, slot.shape) for slot in boundary if slot.role == role)
+            for role in ("input", "output")
+        )
+        return view_of(inputs, outputs)
+
 
 @dataclass(frozen=True, slots=True)
 class Stored:
@@ -135,7 +149,8 @@ class Event:
     def tensor(self, row: int, slot_index: int) -> Stored:
         slot = self.layout.slots[slot_index]
         value = int(self.digests[row, self.table.columns[slot_index]])
-        return Stored(slot.dtype, slot.shape, value, self.folder, self.path)
+        shapes = self.record.shapes.get(slot.site)
+        return Stored(slot.dtype, shapes[self.position(row)] if shapes else slot.shape, value, self.folder, self.path)
 
     def site(self, row: int, site: str) -> Stored | None:
         slot_index = self.table.index.get(site)
@@ -399,6 +414,11 @@ def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:
     rows = record.batch if record.rows is None else len(record.rows)
     if (len(digests), len(sketches)) != (rows * table.width * 8, rows * SKETCH_SIZE * 4):
         raise damaged(path, "its digests do not fit its layout")
+    places = range(record.batch)
+    if record.shapes and (
+        {*map(len, record.shapes.values())} != {len(places)} or max(record.rows or [0]) not in places
+    ):
+        raise damaged(path, "its shapes do not fit its batch")
     matrix = digests.view("<u8").reshape(rows, table.width)
     return Event(folder, record, table, matrix, sketches.view("<f4").reshape(rows, SKETCH_SIZE))
 

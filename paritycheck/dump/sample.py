@@ -5,7 +5,6 @@ from pathlib import Path
 
 from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.reader import Dump, Event
-from paritycheck.dump.sites import is_timestep
 
 _LATENTS_A_VERSION, _VERSIONS = 4, 2
 
@@ -41,7 +40,7 @@ def _has_every_value(call: Event, row: int) -> bool:
 
 
 def _timestep(call: Event, row: int) -> float:
-    slots = (index for index, slot in enumerate(call.layout.slots) if slot.role == "input" and is_timestep(slot.site))
+    slots = (index for index, slot in enumerate(call.layout.slots) if call.table.view.is_timestep(slot.site))
     values = next((call.tensor(row, index).load() for index in slots), None)
     return float(values.astype(float).max()) if values is not None and values.size else 0.0
 

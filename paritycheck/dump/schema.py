@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from paritycheck.model.view import ModelView
+
 FORMAT_VERSION = 3
 
 PROCESS_FILE = "process.json"
@@ -31,6 +33,8 @@ CLOSED_FILE, ENDED_FILE = "closed", "ended"
 # Under `--keep`: the names of the folders that were deleted, their windows' verdicts, and a folder's last suffix.
 DROPPED_FILE, VERDICTS_FILE, DROPPING = "dropped.txt", "dropped.jsonl", ".dropping"
 
+
+FROM_NUMBER = ("number",)
 
 Side = Literal["train", "rollout"]
 Values = Literal["boundary", "sample", "all"]
@@ -130,7 +134,8 @@ class Slot(Struct, frozen=True, kw_only=True, omit_defaults=True):
     split: bool = True
     # The earlier slot whose unchanged tensor this is. Such a slot has no digest of its own.
     source: Count | None = None
-    # An operator's input dtypes, or the dtype that a step tensor had before it was widened to float32.
+    # An operator's input dtypes, or the dtype that a step tensor had before it was widened to float32. For a timestep
+    # that was given as a Python number, `FROM_NUMBER`.
     from_dtypes: tuple[str, ...] = ()
 
 
@@ -169,6 +174,8 @@ class Layout(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parallel: dict[str, tuple[Count, Count]] = {}
     # The DiT's constructor config as JSON text, where more values than the boundary's are kept.
     config: str = ""
+    # For a call: where its batch lies, and the roles of its inputs.
+    view: ModelView | None = None
 
 
 class Weight(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -203,6 +210,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     batch: Count = 0
     # The rows of the batch that were kept; None for all.
     rows: tuple[Count, ...] | None = None
+    # For each site whose rows differ in shape, that of each row of the batch. Its slot has 0 where they differ.
+    shapes: dict[str, tuple[Shape, ...]] = {}
     # Which model object of this process was called.
     instance: int = 0
     # The output (for a step, model_output) requires grad, or will once a checkpoint has run the call again.

@@ -6,7 +6,7 @@ its argument, `m@3:op` an operator's result inside it, `output` the DiT's result
 
 _INPUT, _STEP = "input.", "step."
 
-LATENT, TIMESTEP, COND = "input.hidden_states", "input.timestep", "input.encoder_hidden_states"
+LATENT, TIMESTEP = "input.hidden_states", "input.timestep"
 OUTPUT = "output"
 SAMPLE, GUIDED, MEAN, STD = "step.sample", "step.model_output", "step.mean", "step.std"
 NEXT, DRAWN, LOG_PROB = "step.prev_sample", "step.drawn", "step.log_prob"
@@ -66,15 +66,6 @@ def is_step(site: str) -> bool:
 def is_output(site: str) -> bool:
     """Whether it is a result of the DiT itself."""
     return without_item(site) == OUTPUT
-
-
-def is_timestep(site: str) -> bool:
-    name = input_name(site)
-    return "timestep" in name or name in ("t", "time", "sigma", "sigmas")
-
-
-def is_mask(site: str) -> bool:
-    return is_input(site) and "mask" in site
 
 
 def input_name(site: str) -> str:

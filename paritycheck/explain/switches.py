@@ -8,7 +8,7 @@ from paritycheck.dump.engines import VLLM_OMNI, engine_of
 from paritycheck.dump.schema import Layout
 from paritycheck.measure.case import Case
 from paritycheck.measure.modules.symptoms import Symptom, UnequalInput, UnequalRoot
-from paritycheck.pairing.sites.implementations import family_between
+from paritycheck.pairing.implementations import family_between
 from paritycheck.result import Finding
 from paritycheck.rules.forward.caches import Switch, caches_on
 

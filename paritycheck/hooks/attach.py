@@ -40,6 +40,7 @@ def attach(
     side: Literal["train", "rollout"] | None = None,
     values: Literal["boundary", "sample", "all"] = "boundary",
     taps: Sequence[str] = (),
+    roles: Sequence[str] = (),
     sites: Sequence[str] = (),
     rows: float = 1.0,
     budget: int | None = None,
@@ -64,12 +65,14 @@ def attach(
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"attach needs a torch.nn.Module, not a {type(model).__name__}. Give it the DiT itself.")
-    taps, sites, ops = ((given,) if isinstance(given, str) else tuple(given) for given in (taps, sites, ops))
+    lists = taps, roles, sites, ops
+    taps, roles, sites, ops = ((given,) if isinstance(given, str) else tuple(given) for given in lists)
     asked = Settings(
         "",
         side,
         values,
         taps=taps,
+        roles=roles,
         sites=sites,
         rows=rows,
         budget=default_budget(values) if budget is None else budget,

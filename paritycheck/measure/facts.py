@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from paritycheck.dump.sites import LATENT, TIMESTEP, is_input
+from paritycheck.dump.sites import is_input
 from paritycheck.measure.case import Case
 from paritycheck.measure.endings import where_it_stopped
 from paritycheck.measure.judgement import Judgement
@@ -79,14 +79,15 @@ def _first_divergence(sites: Sequence[Site], training: bool) -> str | None:
 
 
 def _entry_dtypes(groups: Sequence[Group]) -> tuple[EntryDtype, ...]:
-    entries: dict[EntryDtype, None] = {}
+    entries: dict[EntryDtype, tuple[bool, bool]] = {}
     for plan, pair in {group.plan: group.pairs[0] for group in groups}.items():
         for index, site in enumerate(plan.sites):
             if is_input(site):
-                left, right = plan.tensors(pair, index)
-                entries[EntryDtype(site=site, dtypes=(left.dtype, right.dtype))] = None
+                left, right = plan.given(pair, index)
+                place = site not in pair.left.view.latents[:1], site not in pair.left.view.timesteps[:1]
+                entries[EntryDtype(site=site, dtypes=(left.dtype, right.dtype))] = place
     # The latent, the timestep and then the cond, whatever order the DiT takes them in.
-    return tuple(sorted(entries, key=lambda entry: (entry.site != LATENT, entry.site != TIMESTEP)))
+    return tuple(sorted(entries, key=entries.__getitem__))
 
 
 def _heat_map(sites: Sequence[Site], groups: Sequence[Group], step_pairs: Sequence[StepPair]) -> HeatMap | None:

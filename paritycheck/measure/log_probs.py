@@ -7,13 +7,11 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from paritycheck.dump.sites import DRAWN, NEXT, OUTPUT
+from paritycheck.dump.sites import DRAWN, NEXT
 from paritycheck.measure.transitions import Transition
-from paritycheck.numerics.dtypes import widen
 from paritycheck.numerics.guidance import fit
-from paritycheck.numerics.sde import mean_slope
 from paritycheck.pairing.samples import Step
-from paritycheck.pairing.steps import StepPair, steps_by_row, used_sigmas
+from paritycheck.pairing.steps import StepPair, steps_by_row
 from paritycheck.result.log_probs import Gap, LogProb, StepGap
 from paritycheck.run.rows import DumpRow, Pair
 
@@ -70,16 +68,14 @@ def derived_scores(
 
 
 def _derived(engine: Transition, pairs: Sequence[Pair]) -> Score | None:
-    density, guided, stored, sigmas = engine.density, engine.guided, engine.stored, used_sigmas(engine.step)
-    if density is None or guided is None or stored is None or sigmas is None or engine.mean is None:
+    density, guided, stored, latent = engine.density, engine.guided, engine.stored, engine.latent
+    if density is None or guided is None or stored is None or latent is None or engine.mean is None:
         return None
-    ours, theirs = (
-        [found for p in pairs if (found := engine.read(p[side].site(OUTPUT))) is not None] for side in (0, 1)
-    )
+    ours, theirs = ([found for p in pairs if (found := engine.output_of(p[side])) is not None] for side in (0, 1))
     if not len(ours) == len(theirs) == len(pairs):
         return None
-    sigma, following = widen(sigmas)
-    slope = mean_slope(engine.step.event.layout.arguments.get("sde_type"), sigma, following, density.std)
+    # The mean of a flow, a DDIM and an ancestral step alike is linear in the latent and the guided output.
+    slope = fit(engine.mean, [guided], [latent]).weights[0]
     # Only the change is carried through the formulas, so equal outputs give exactly the engine's mean.
     change = fit(guided, theirs).weights @ (np.stack(ours) - np.stack(theirs))
     mean = engine.mean + slope * change

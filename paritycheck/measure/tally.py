@@ -83,7 +83,7 @@ def tally_groups(groups: Sequence[Group], progress: Progress) -> Tally:
     unequal = [(group, pair) for group in groups if not group.equal.all() for pair in group.pairs]
     for done, (group, pair) in enumerate(unequal, 1):
         for index in _measurable(group, pair):
-            if (values := group.plan.values(pair, index)) is not None:
+            if (values := group.plan.values(pair, index)) is not None and values[0].shape == values[1].shape:
                 tally.measure(group.plan.sites[index], *values)
         progress("measuring", done, len(unequal))
     return tally

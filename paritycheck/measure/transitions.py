@@ -1,7 +1,6 @@
 """One sample's step on one side: its tensors, its guidance and the density that scores it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,19 +9,17 @@ import numpy as np
 from paritycheck.dump.loss import sampled_positions
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, OUTPUT, SAMPLE, STD
+from paritycheck.model.parts import Part, generated_part, squeezed
 from paritycheck.numerics.dtypes import cast, widen
 from paritycheck.numerics.guidance import Fit, fit
 from paritycheck.numerics.sde import Density, densities
 from paritycheck.pairing.samples import Step
 from paritycheck.pairing.steps import used_sigmas, values_of
+from paritycheck.run.rows import DumpRow
 
 
 def rms(values: np.ndarray) -> float:
     return math.sqrt(float(np.mean(np.square(values))))
-
-
-def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
 
 
 def flat(tensor: Stored | None, size: int) -> np.ndarray | None:
@@ -88,9 +85,32 @@ class Transition:
         return widen(cast(self.following, self.step.rounded_to))
 
     @cached_property
+    def part(self) -> Part | None:
+        """What the step takes of an output that is larger than its latent."""
+        stored = [found for row in self.step.rows if (found := row.site(OUTPUT))]
+        if len({found.shape for found in stored}) != 1 or math.prod(stored[0].shape) == self.size:
+            return None
+        outputs = [values for found in stored if (values := found.load()) is not None]
+        made = (flat(self.step.site(site), self.size) for site in (GUIDED, MEAN))
+        beside = [latent] if (latent := flat(self.step.site(SAMPLE), self.size)) is not None else []
+        return (
+            generated_part(outputs, self.shape, next((m for m in made if m is not None), None), beside)
+            if outputs
+            else None
+        )
+
+    def output_of(self, row: DumpRow) -> np.ndarray | None:
+        """The generated part of a row's output. The row may be the other side's."""
+        if (found := row.site(OUTPUT)) is None or self.part is None:
+            return self.read(found)
+        if (values := flat(found, math.prod(self.part.shape))) is None:
+            return self.read(found)
+        return widen(self.part.of(values)[sampled_positions(self.size) if self.is_sampled else slice(None)])
+
+    @cached_property
     def outputs(self) -> tuple[np.ndarray, ...]:
-        """Each CFG branch's output. Empty where the step does not take the output whole."""
-        found = tuple(values for row in self.step.rows if (values := self.read(row.site(OUTPUT))) is not None)
+        """Each CFG branch's output. Empty where the step takes no range of it."""
+        found = tuple(values for row in self.step.rows if (values := self.output_of(row)) is not None)
         return found if len(found) == len(self.step.rows) else ()
 
     @cached_property

@@ -34,14 +34,6 @@ def densities(stds: Iterable[float]) -> list[Density]:
     return [Density(*form, summed) for summed in (False, True) for form in forms]
 
 
-def mean_slope(sde_type: object, sigma: float, following: float, std: float) -> float:
-    """How the step's mean moves with the guided output."""
-    if sde_type == "cps":
-        return float(-sigma * (1 - following) + (1 - sigma) * np.sqrt(max(following**2 - std**2, 0.0)))
-    dt = following - sigma
-    return float((1 + std**2 / -dt * (1 - sigma) / (2 * sigma)) * dt)
-
-
 def std_formulas(std: float, level: float, sigma: float, following: float) -> dict[str, str]:
     """By name, the known formulas that give a step's noise std, with or without sqrt(-dt), to fp32's precision."""
     if not 0 <= following < sigma <= 1 or not std > 0 < level:

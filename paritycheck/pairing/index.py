@@ -10,7 +10,6 @@ import numpy as np
 
 from paritycheck.dump.fingerprints import SKETCH_SIZE
 from paritycheck.dump.reader import Stored
-from paritycheck.dump.sites import is_timestep
 from paritycheck.numerics.casts import overlap, relate, relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits, widen
 from paritycheck.run.neighbours import MARGIN, Neighbours, direction_of, distances
@@ -77,7 +76,7 @@ class Index:
         """Whether the latent and the cond are the other row's, but for casts, scale and padding."""
         # One number a row, such as a timestep or a guidance scale, may be in another unit.
         conds = [slot.site for slot in row.event.layout.slots[1:] if slot.role == "input" and len(slot.shape) > 1]
-        conds = [site for site in conds if not is_timestep(site)]
+        conds = [site for site in conds if not row.view.is_timestep(site)]
         same_latent = distances(direction_of(other.sketch)[None], direction_of(row.sketch))[0] <= ROUNDING
         return same_latent and all(self._distance(row.site(site), other.site(site)) <= ROUNDING for site in conds)
 
@@ -122,7 +121,8 @@ class Index:
         Each input has a say of its own, so that one which is wrong for every class does not drown the rest.
         """
         best = set(range(len(classes)))
-        for group in ([s for s in sites if not is_timestep(s)], [s for s in sites if is_timestep(s)]):
+        timesteps = row.view.timesteps
+        for group in ([site for site in sites if site not in timesteps], timesteps):
             agreed = set(best)
             for site in group:
                 apart = {i: self._distance(row.site(site), classes[i][0].site(site)) for i in best}

@@ -2,18 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 
-from paritycheck.dump.fingerprints import digest_array
-from paritycheck.dump.reader import Event, Stored
+from paritycheck.dump.fingerprints import digest_array, row_keys, sketch
+from paritycheck.dump.reader import Event, Stored, Table
 from paritycheck.dump.sites import DRAWN, GUIDED, NEXT, OUTPUT, SAMPLE
+from paritycheck.model.parts import Part, generated, parts_of
 from paritycheck.numerics.dtypes import cast
 from paritycheck.numerics.guidance import fit
-from paritycheck.run.rows import DumpRow, rows_of, timestep_of
+from paritycheck.run.rows import DumpRow, rows_of
+from paritycheck.run.timesteps import level_of
 
 _STEPS_TRIED = 64
 
@@ -75,6 +79,7 @@ def _tie(events: list[Event], rows: RowsByCall) -> Iterator[Step]:
     recent: list[DumpRow] = []
     tapped: dict[int, Step] = {}
     after_call = False
+    key_of = _step_keys(events, rows)
     for event in events:
         record = event.record
         if record.kind == "call":
@@ -82,16 +87,40 @@ def _tie(events: list[Event], rows: RowsByCall) -> Iterator[Step]:
                 recent, tapped = [], {}
             recent += rows[event]
             for row in rows[event]:
-                waiting[row.key].append(row)
+                waiting[key_of(row)].append(row)
         elif record.kind == "tap":
             yield from _tie_tap(event, recent, tapped)
         else:
-            yield from _tie_step(event, waiting, used, recent)
+            yield from _tie_step(event, waiting, used, recent, key_of)
         after_call = record.kind == "call"
 
 
+def _step_keys(events: list[Event], rows: RowsByCall) -> Callable[[DumpRow], int]:
+    """How a row finds the key of its step's latent. An editing model takes that as a part of its own."""
+    steps = [event for event in events if event.record.kind == "step" and SAMPLE in event.table.index]
+    shapes = {table.layout.slots[table.index[SAMPLE]].shape for table in {step.table for step in steps}}
+    sizes, keys = {*map(math.prod, shapes)}, cache(lambda: {row.key for row in rows_of(steps)})
+    parts: dict[Table, list[Part]] = {}
+    for table in {event.table for event in events if event in rows and event.layout.slots}:
+        if math.prod(whole := table.layout.slots[0].shape) not in sizes:
+            parts[table] = [part for shape in shapes for part in parts_of(whole, shape)]
+
+    @cache
+    def key_of_part(row: DumpRow) -> int:
+        if not parts.get(row.event.table) or (latent := row.latent.load()) is None:
+            return row.key
+        found = (row_keys(sketch(part.of(latent))[None])[0] for part in parts[row.event.table])
+        return next((key for key in found if key in keys()), row.key)
+
+    return key_of_part if any(parts.values()) else attrgetter("key")
+
+
 def _tie_step(
-    event: Event, waiting: dict[int, list[DumpRow]], used: dict[int, list[DumpRow]], recent: list[DumpRow]
+    event: Event,
+    waiting: dict[int, list[DumpRow]],
+    used: dict[int, list[DumpRow]],
+    recent: list[DumpRow],
+    key_of: Callable[[DumpRow], int],
 ) -> list[Step]:
     def alike(rows: list[DumpRow]) -> list[DumpRow]:
         return [row for row in rows if row.record.grad == event.record.grad]
@@ -113,7 +142,7 @@ def _tie_step(
     ]
     taken: dict[int, dict[DumpRow, None]] = defaultdict(dict)
     for row in (row for step in steps for row in step.rows):
-        taken[row.key][row] = None
+        taken[key_of(row)][row] = None
     for key, own in taken.items():
         waiting[key], used[key] = [row for row in waiting[key] if row not in own], list(own)
     return steps
@@ -141,8 +170,7 @@ def _one_pass(step: DumpRow, rows: list[DumpRow]) -> list[DumpRow]:
         return rows
 
     def misfit(own: list[DumpRow]) -> float:
-        outputs = [output for row in own if (output := row.values(OUTPUT)) is not None]
-        if not outputs or any(output.size != guided.size for output in outputs):
+        if not (outputs := generated([row.values(OUTPUT) for row in own], guided.shape, guided)):
             return math.inf
         return float(np.nan_to_num(fit(guided, outputs).left_over, nan=math.inf))
 
@@ -172,7 +200,7 @@ def step_indices(rows: Sequence[DumpRow]) -> dict[DumpRow, int]:
     for row in rows:
         if row not in indices:
             alike[row.timestep()].append(row)
-    timesteps = [timestep_of(group[0]) or 0.0 for group in alike.values()]
+    timesteps = [level_of(group[0]) or 0.0 for group in alike.values()]
     places = {value: place for place, value in enumerate(sorted(set(timesteps), reverse=True))}
     for group, timestep in zip(alike.values(), timesteps, strict=True):
         indices |= dict.fromkeys(group, places[timestep])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from paritycheck.dump.reader import Event
+from paritycheck.pairing.conventions import translate
 from paritycheck.pairing.left_out import LeftOut
 from paritycheck.pairing.partners import Partners, SideRows, pair_repeat, pair_training
 from paritycheck.pairing.samples import Step, tie_steps
@@ -40,7 +41,7 @@ def pair_rows(run: Run, progress: Progress) -> Pairing:
     unused = [folder for sides in split for folder in sides.dump.folders if not folder.events]
     sampled = {call for sides in split for call in sides.samplers.shown}
     for events in pairing.task.events:
-        left, right = map(merge_engine_ranks, events)
+        left, right = merge_engine_ranks(events[0]), merge_engine_ranks(translate(*events))
         both = SideRows(merge_trainer_ranks(left, right) if pairing.training else left, unused), SideRows(right, unused)
         found = pair_training(*both, sampled, progress) if pairing.training else pair_repeat(*both, progress)
         pairing.partners.extend(found)

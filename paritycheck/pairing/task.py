@@ -31,7 +31,8 @@ def plan_task(split: Sequence[Sides]) -> Task:
     if len(split) == 2 and first.present == last.present:
         _require_two_runs(first, last)
         return Task(("left", "right"), [(first.events[side], last.events[side]) for side in sorted(first.present)])
-    if len(split) == 1 and len(first.present) == 1 and not (first.samplers.unshown or _is_nft(first)):
+    is_open = any(event.table.view.open_role for event in first.events["train"])
+    if len(split) == 1 and len(first.present) == 1 and not (first.samplers.unshown or is_open or _is_nft(first)):
         (side,) = first.present
         other = "train" if side == "rollout" else "rollout"
         raise InputError(

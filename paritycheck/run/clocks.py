@@ -16,8 +16,9 @@ import numpy as np
 
 from paritycheck.dump.reader import Clock, Event, Folder
 from paritycheck.run.ranks import merge_engine_ranks, merge_trainer_ranks
-from paritycheck.run.rows import DumpRow, rows_of, timestep_of
+from paritycheck.run.rows import DumpRow, rows_of
 from paritycheck.run.samplers import trains
+from paritycheck.run.timesteps import level_of
 from paritycheck.run.updates import update_times
 
 # An engine that still overlaps its trainer after this many moves does not take turns with it.
@@ -202,7 +203,7 @@ def _trajectories(calls: Sequence[Event]) -> Iterator[list[DumpRow]]:
         if not (own := rows_of([call])):
             continue
         if (key := own[0].timestep()) not in timesteps:
-            timesteps[key] = timestep_of(own[0])
+            timesteps[key] = level_of(own[0])
         now, request = timesteps[key], call.record.request
         if rows:
             last = rows[-1]

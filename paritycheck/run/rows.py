@@ -9,7 +9,7 @@ import numpy as np
 from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.reader import Event, Stored, Table
 from paritycheck.dump.schema import Record
-from paritycheck.dump.sites import is_timestep
+from paritycheck.model.view import ModelView
 from paritycheck.numerics.casts import relate
 
 
@@ -24,6 +24,10 @@ class DumpRow:
     @property
     def record(self) -> Record:
         return self.event.record
+
+    @property
+    def view(self) -> ModelView:
+        return self.event.table.view
 
     @property
     def position(self) -> int:
@@ -51,10 +55,11 @@ class DumpRow:
 
     def cond(self) -> tuple[int, ...]:
         """The digests of its inputs, other than the latent and the timestep."""
-        return tuple(digest for site, digest in list(self.input_digests().items())[1:] if not is_timestep(site))
+        timesteps = self.view.timesteps
+        return tuple(digest for site, digest in list(self.input_digests().items())[1:] if site not in timesteps)
 
     def timestep(self) -> tuple[int, ...]:
-        return tuple(digest for site, digest in self.input_digests().items() if is_timestep(site))
+        return tuple(found.digest for site in self.view.timesteps if (found := self.site(site)))
 
 
 class Class(list[DumpRow]):
@@ -95,11 +100,14 @@ def time_of(row: DumpRow) -> int:
     return row.record.time
 
 
+def timesteps_of(row: DumpRow) -> np.ndarray | None:
+    """One number, or one for each token or frame."""
+    found = (values for site in row.view.timesteps if (values := row.values(site)) is not None and values.size)
+    return None if (values := next(found, None)) is None else values.astype(np.float64)
+
+
 def timestep_of(row: DumpRow) -> float | None:
-    for site in row.input_digests():
-        if is_timestep(site) and (values := row.values(site)) is not None and values.size:
-            return float(values.astype(np.float64).max())
-    return None
+    return None if (values := timesteps_of(row)) is None else float(values.max())
 
 
 @lru_cache(maxsize=1024)

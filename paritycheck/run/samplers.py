@@ -15,12 +15,11 @@ import numpy as np
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.run.neighbours import direction_of
 from paritycheck.run.objective import objective_of
-from paritycheck.run.rows import DumpRow, rows_of, same_latent, timestep_of
+from paritycheck.run.rows import DumpRow, rows_of, same_latent
+from paritycheck.run.timesteps import CORRELATED, level_of
 
-# One step keeps more of a latent than this, and unrelated latents agree less.
-_CORRELATED = 0.15
 # The trainer may have rounded its timesteps up.
-_ROUNDED_UP = 1.02
+_ROUNDED_UP = 0.02
 _MOST_ALIKE = 8
 # A reference may run between the old policy and the policy, with two CFG branches.
 _PASSES_BETWEEN = 2
@@ -143,7 +142,7 @@ def _stretches(folder: Folder) -> list[list[_Visit]]:
             if not (rows := rows_of([event])):
                 last = None
                 continue
-            visit, after_draw = _Visit(rows, [event], timestep_of(rows[0]), after_draw), False
+            visit, after_draw = _Visit(rows, [event], level_of(rows[0]), after_draw), False
             if last and _continues(last, visit):
                 last.calls.append(event)
             else:
@@ -166,13 +165,17 @@ def _trajectories(
     timesteps = {visit.timestep for stretch in stretches for visit in stretch}
     shortest = min(3, max(2, len(timesteps) - 1)) if whole else 1
     with_grad = [event for event in folder.events if event.record.kind == "call" and event.record.grad]
-    top = max((timestep_of(rows[0]) or 0.0 for event in with_grad if (rows := rows_of([event]))), default=0.0)
+    top = max((level_of(rows[0]) or 0.0 for event in with_grad if (rows := rows_of([event]))), default=None)
     for stretch in stretches:
         for chain in _chains([visit for visit in stretch if not visit.scored], linked=training):
             start = chain[0].timestep
             made = _made(chain, first_seen, whole)
             if len(made) >= shortest:
-                yield made, not whole or start is None or start * _ROUNDED_UP >= top
+                yield made, not whole or _is_top(start, top)
+
+
+def _is_top(start: float | None, top: float | None) -> bool:
+    return start is None or top is None or start + _ROUNDED_UP * abs(start) >= top
 
 
 def _chains(visits: list[_Visit], linked: bool) -> list[list[_Visit]]:
@@ -195,7 +198,7 @@ def _follows(before: _Visit, visit: _Visit) -> bool:
         for row in visit.rows
         if row.position in earlier and np.isfinite(row.sketch).all()
     ]
-    return not cosines or float(np.mean(cosines)) > _CORRELATED
+    return not cosines or float(np.mean(cosines)) > CORRELATED
 
 
 def _made(chain: list[_Visit], first_seen: _FirstSeen, whole: bool) -> list[_Visit]:

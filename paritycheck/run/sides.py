@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from paritycheck.dump.engines import engines_started
+from paritycheck.dump.engines import engine_of, engines_started
 from paritycheck.dump.reader import Dump, Event
 from paritycheck.dump.schema import Side
 from paritycheck.run.clocks import Clocks
 from paritycheck.run.dispositions import Disposition
 from paritycheck.run.samplers import Samplers, find_samplers, trains
+from paritycheck.run.timesteps import settle_timesteps
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Sides:
 
 
 def split_sides(dumps: Sequence[Dump]) -> list[Sides]:
+    settle_timesteps(dumps)
     stated = [any(event.record.side == "rollout" for event in _calls(dump)) for dump in dumps]
     training = [any(map(trains, dump.folders)) for dump in dumps]
     for run in [dumps] if sum(training) == 1 else [[dump] for dump in dumps]:
@@ -36,7 +38,7 @@ def split_sides(dumps: Sequence[Dump]) -> list[Sides]:
     result = []
     for dump, dump_trains in zip(dumps, training, strict=True):
         default: Side | None
-        if any(stated) or _engine_loaded(dump):
+        if _engine_loaded(dump) or (any(stated) and (dump_trains or not _only_samples(dump))):
             default = "train"
         elif not dump_trains:
             default = "rollout"
@@ -44,7 +46,15 @@ def split_sides(dumps: Sequence[Dump]) -> list[Sides]:
             # The other dump is a sampler's, or this one is on its own and may hold both sides.
             default = None if all(training) else "train"
         result.append(_split(dump, default))
+    if len(result) == 2 and result[0].present == result[1].present == {"rollout"}:
+        # An engine takes the right, as it does beside a trainer, in whichever order the two were given.
+        result.sort(key=lambda sides: engine_of(sides.events["rollout"][0].layout) or "")
     return result
+
+
+def _only_samples(dump: Dump) -> bool:
+    """Whether it is a pipeline's: it trains nothing, says nothing of its side, and goes down the timesteps."""
+    return not any(call.record.side for call in _calls(dump)) and bool(find_samplers(dump.folders).shown)
 
 
 def _calls(dump: Dump) -> list[Event]:

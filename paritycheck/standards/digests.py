@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from paritycheck.dump.reader import Event, Folder, Stored, Table
-from paritycheck.dump.schema import Side
+from paritycheck.dump.schema import FROM_NUMBER, Side
 from paritycheck.dump.sites import TIMESTEP
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result.standards import Departure
@@ -72,6 +72,8 @@ def _names_digest(sites: Sequence[str]) -> str:
 def _judged_slots(table: Table) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The sites of a layout, their columns, and a key for each that stands for its name, dtype and shape."""
     slots = {index: slot for index, slot in enumerate(table.layout.slots) if slot.role in _JUDGED_ROLES}
+    # Standards have never hashed a call's plain numbers.
+    slots = {index: slot for index, slot in slots.items() if slot.from_dtypes != FROM_NUMBER}
     keys = [xxh3_64_intdigest(f"{slot.site} {slot.dtype} {slot.shape}".encode()) for slot in slots.values()]
     return [slot.site for slot in slots.values()], table.columns[list(slots)], np.array(keys, np.uint64)
 
@@ -90,11 +92,17 @@ def _labels(events: Sequence[Event]) -> Iterator[list[str]]:
         weights = seen.setdefault((event.folder, record.instance, record.adapters == ()), {})
         version = record.optimizer_steps or weights.setdefault(record.weights, len(weights))
         if record.step is None:
-            steps = [_timestep_label(event.site(row, TIMESTEP), timesteps) for row in rows]
+            steps = [_timestep_label(_timestep(event, row), timesteps) for row in rows]
         else:
             steps = [f"step {record.step}"] * len(rows)
         latest[event.folder] = [f"weights {version}, {step}" for step in steps]
         yield latest[event.folder]
+
+
+def _timestep(event: Event, row: int) -> Stored | None:
+    """Stored standards have their steps under this one site's values."""
+    index = event.table.index.get(TIMESTEP)
+    return None if index is None or event.layout.slots[index].from_dtypes == FROM_NUMBER else event.tensor(row, index)
 
 
 def _timestep_label(timestep: Stored | None, known: dict[int, str]) -> str:

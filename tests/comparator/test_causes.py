@@ -84,7 +84,6 @@ STACKED = {
     "stacked_harmless_kernel_shift": [
         ("kernel", f"{LATER}.attn.norm_k"),
         ("schedule", "step.sigmas"),
-        ("input-cast", "input.pooled_projections"),
     ],
     "stacked_padding_dropout_weight": [
         ("padding", COND),
@@ -170,11 +169,10 @@ def test_a_larger_batch_is_parity_or_batch_shape(judged):
     assert all(f.settings == {"train.cfg": "split", "train.micro_batch": "1"} for f in result.findings)
 
 
-def test_a_cast_that_autocast_makes_anyway_is_harmless_and_still_a_mismatch(judged):
+def test_a_cast_that_autocast_makes_anyway_is_no_fault_and_the_report_names_it(judged):
     result = judged("pooled_harmless")
-    (finding,) = result.findings
-    assert (result.verdict, finding.reaches_output, finding.downstream) == ("mismatch", False, 0)
-    assert finding.settings == {"policy.cond": "none"}
+    assert (result.verdict, result.findings) == ("parity", ())
+    assert any("input.pooled_projections" in note for note in result.notes)
 
 
 def test_symptoms_are_counted_and_one_cause_in_every_block_is_one_finding(judged):

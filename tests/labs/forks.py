@@ -42,6 +42,12 @@ def pair(side, faults, path):
     return run(side, faults, path)
 
 
+def zoo(name, *options):
+    from tests.labs.zoo import run
+
+    return run(name, *options)
+
+
 def dump_loop(folder, *, split=False, tapped=True, capture=None, program=loop, **options):
     """The loop in one process, or as a rollout and a trainer. Returns the dumps, and the loop's own on-policy gaps."""
     capture = {"taps": (LOOP_TAP,) * tapped, **(capture or {})}

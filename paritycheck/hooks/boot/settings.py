@@ -10,6 +10,8 @@ DEFAULT_BUDGET = 8 << 30
 # At real size, the weights and a single sampled row would fill the usual one.
 SAMPLE_BUDGET = 64 << 30
 _MOST = 1_000_000
+# Those of `model.view`, which start-up must not import.
+_ROLES = ("latent", "timestep", "condition", "mask", "position")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Settings:
     taps: tuple[str, ...] = ()
     # The classes to capture, in place of the DiTs that would be discovered.
     models: tuple[str, ...] = ()
+    # ARGUMENT=ROLE, for the model's inputs whose roles cannot be told.
+    roles: tuple[str, ...] = ()
     # Globs of the module paths to record; empty for all.
     sites: tuple[str, ...] = ()
     # The share of rows to keep.
@@ -56,6 +60,12 @@ class Settings:
                 raise InputError(f"{name} {count!r} is not a count. Give a whole number from 1 to {_MOST}.")
         if self.keep and not self.every:
             raise InputError("keep drops old windows, and this capture has none. Add --every N.")
+        for stated in self.roles:
+            if not stated.partition("=")[0] or stated.partition("=")[2] not in _ROLES:
+                raise InputError(
+                    f"role {stated!r} is not ARGUMENT=ROLE. Give an argument of the model's forward and one of "
+                    f"{', '.join(_ROLES)}, such as s=timestep."
+                )
         for tap in self.taps:
             module, _, function = tap.partition(":")
             if not all(name.isidentifier() for name in (*module.split("."), *function.split("."))):
@@ -73,6 +83,6 @@ def encode(settings: Settings) -> str:
 
 def decode(text: str) -> Settings:
     fields = json.loads(text)
-    for name in ("taps", "models", "sites", "ops", "frameworks"):
+    for name in ("taps", "models", "roles", "sites", "ops", "frameworks"):
         fields[name] = tuple(fields.get(name, ()))
     return Settings(**fields)

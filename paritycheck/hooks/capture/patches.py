@@ -1,6 +1,7 @@
 """Every change that capture makes to the program's classes and modules, and the way to take them all back."""
 
 import contextlib
+import functools
 import inspect
 import weakref
 from collections.abc import Callable
@@ -19,10 +20,12 @@ class Patches:
         self.undo.callback(imports.close)
         self._followers: list[Callable[[], None]] = []
 
-    def patch(self, owner: Any, name: str, value: object) -> None:
-        """Set an attribute of a class or module until the capture is closed."""
-        self.undo.callback(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
+    def patch(self, owner: Any, name: str, value: object) -> Callable[[], None]:
+        """Set an attribute of a class or module until the capture is closed, or until the result is called."""
+        restore = functools.partial(_restore, owner, name, value, vars(owner).get(name, _ABSENT))
+        self.undo.callback(restore)
         setattr(owner, name, value)
+        return restore
 
     def hook(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         """Wrap a function, and later whatever the program puts in its place.

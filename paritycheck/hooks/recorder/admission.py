@@ -1,7 +1,6 @@
 """Under `--every`, decide whether a call is recorded. This is all that a call between windows costs."""
 
 import torch
-from torch import Tensor
 
 from paritycheck.dump.fingerprints import row_keys
 from paritycheck.hooks.boot.labels import CURRENT_LABEL
@@ -11,9 +10,9 @@ from paritycheck.hooks.engines.protocol import row_fraction
 from paritycheck.hooks.model.registry import Instance, Models
 from paritycheck.hooks.model.tree import Tree
 from paritycheck.hooks.model.versions import fingerprint
+from paritycheck.hooks.recorder.boundary import Boundary
 from paritycheck.hooks.recorder.call import adapters_of, engine_fields, parallel_of, will_run_again
 from paritycheck.hooks.tensors.memory import on_host
-from paritycheck.hooks.tensors.sheet import sketches_of
 
 
 class Admission:
@@ -25,18 +24,19 @@ class Admission:
         models: Models,
         windows: Windows,
         instance: Instance,
-        latent: Tensor,
-        inputs: list[tuple[str, Tensor]],
+        boundary: Boundary,
     ) -> None:
         self._sink, self._windows, self._rounds, self._instance = sink, windows, windows.rounds, instance
         self._models = models
-        self.sketches = on_host(sketches_of(latent, len(latent)))
+        self.sketches = on_host(boundary.sketches())
         self._keys = row_keys(self.sketches.numpy())
-        self._device, self._parallel = latent.device, parallel_of(models.engines)
+        self._device, self._parallel = boundary.latent.device, parallel_of(models.engines)
         side = CURRENT_LABEL.get() or instance.side or sink.settings.side
         self._counts = side not in ("reference", "ignore")
         if self._counts:
-            self._rounds.call(self._keys, side != "rollout" and (torch.is_grad_enabled() or will_run_again(inputs)))
+            self._rounds.call(
+                self._keys, side != "rollout" and (torch.is_grad_enabled() or will_run_again(boundary.given))
+            )
 
     def has_rows(self) -> bool:
         fraction = row_fraction(self._sink.settings.rows * self._rounds.fraction, self._parallel)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump import sites
+from paritycheck.dump.schema import FROM_NUMBER, Shape
 from paritycheck.hooks.boot.labels import CURRENT_LABEL
 from paritycheck.hooks.capture import process
 from paritycheck.hooks.capture.current import fail, guarded, note
@@ -18,23 +19,14 @@ from paritycheck.hooks.loss.watch import LossWatch
 from paritycheck.hooks.model.registry import Instance, Models
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.model.versions import Weighing, fingerprint
+from paritycheck.hooks.recorder.boundary import Boundary, Named
 from paritycheck.hooks.tensors.memory import unobserved
-from paritycheck.hooks.tensors.nested import dtype_name, named_scalars, named_tensors, plain
+from paritycheck.hooks.tensors.nested import dtype_name, named_scalars, named_tensors
 from paritycheck.hooks.tensors.sheet import Sheet
 
 # What a module's exit needs from its entry: which of its calls this is, and the arguments if it needs them.
 Entered = tuple[int, dict[str, Any]]
 _FIRST_TIME: Entered = (1, {})
-
-
-def boundary_inputs(arguments: dict[str, Any]) -> list[tuple[str, Tensor]]:
-    """The call's tensors, the latent first. Empty if there is no latent."""
-    inputs = [pair for name, value in arguments.items() for pair in named_tensors(sites.input_site(name), value)]
-    floating = [index for index, (_, tensor) in enumerate(inputs) if tensor.is_floating_point() and tensor.dim()]
-    named = [index for index in floating if sites.without_item(inputs[index][0]) == sites.LATENT]
-    if not floating:
-        return []
-    return [inputs.pop((named or floating)[0]), *inputs]
 
 
 def autocast_dtype(device: torch.device) -> str | None:
@@ -47,6 +39,10 @@ def _rng_state(device: torch.device) -> list[bytes]:
         return [state.numpy().tobytes() for state in states]
 
 
+def _is_stack(value: object) -> bool:
+    return type(value) is Tensor and value.ndim > 1
+
+
 def _heads_first(tensor: Tensor) -> Tensor:
     with unobserved():
         return tensor.detach().transpose(1, 2)
@@ -56,15 +52,6 @@ def will_run_again(inputs: list[tuple[str, Tensor]]) -> bool:
     """A reentrant checkpoint calls the model without grad, inside an autograd function, and again in the backward."""
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     return in_function and any(tensor.requires_grad for _, tensor in inputs)
-
-
-def _timesteps(inputs: list[tuple[str, Tensor]], batch: int) -> list[float]:
-    tensor = next((plain(tensor) for site, tensor in inputs if sites.is_timestep(site)), None)
-    if tensor is None or not tensor.numel():
-        return [0.0] * batch
-    with unobserved():
-        rows = tensor.detach().reshape(batch if tensor.shape[:1] == (batch,) else 1, -1)
-        return rows.float().nan_to_num().amax(1).expand(batch).tolist()
 
 
 def adapters_of(tree: Tree) -> tuple[str, ...] | None:
@@ -105,19 +92,21 @@ class Call:
         instance: Instance,
         tree: Tree,
         arguments: dict[str, Any],
-        inputs: list[tuple[str, Tensor]],
+        boundary: Boundary,
         compiled: bool,
         sketches: Tensor | None,
     ) -> None:
         sink, models = context.sink, context.models
         self._context, self.sink, self.instance, self.tree = context, sink, instance, tree
-        latent = plain(inputs[0][1])
-        assert latent is not None
+        self._boundary, latent = boundary, boundary.latent
         self._device = latent.device
         self._parallel = parallel_of(models.engines)
         sink.settle(self._device, row_fraction(sink.settings.rows, self._parallel))
-        self.sheet = Sheet(sink, len(latent), latent, sink.process.row_fraction, sketches)
+        sketches = boundary.sketches() if sketches is None else sketches
+        self.sheet = Sheet(sink, boundary.size, latent, sink.process.row_fraction, sketches)
         self._arguments = named_scalars(arguments)
+        self._arguments.pop(sites.input_name(boundary.number or ""), None)
+        self._shapes: dict[str, tuple[Shape, ...]] = {}
         self._flags = process.flags(self._device)
         for engine in models.engines:
             if engine.owns(tree.root.module.__class__):
@@ -130,11 +119,11 @@ class Call:
             "adapters": adapters_of(tree),
             "autocast": autocast_dtype(self._device),
             "compiled": compiled,
-            "learned": tuple(site for site, tensor in inputs if tensor.requires_grad),
+            "learned": boundary.learned,
         }
         if label := CURRENT_LABEL.get():
             self._fields["side" if label in ("rollout", "train") else "label"] = label
-        self._checkpointed = will_run_again(inputs)
+        self._checkpointed = will_run_again(boundary.given)
         self._keep = sink.settings.values == "all"
         self._counts: dict[Node, int] = {}
         self._entered: set[str] = set()
@@ -142,7 +131,7 @@ class Call:
         # Modules that have returned, and whose forward hooks are still to run.
         self.hooked: dict[Node, Entered] = {}
         self.tracing_ops = False
-        sampled = sink.settings.values == "sample" and self._sample(inputs)
+        sampled = sink.settings.values == "sample" and self._sample()
         self._weighing = self.reading = None
         if self.sheet.rows:
             self._weighing = Weighing(
@@ -157,14 +146,20 @@ class Call:
                 keep=self._keep or sampled,
             )
             self.reading = self._weighing.reading
-        for site, tensor in inputs:
-            self.sheet.add(site, "input", "", tensor, keep=True)
+        self._add_boundary("input", boundary.inputs)
         if self.reading and not compiled:
             self.reading.enter(tree.root)
         self._rng = _rng_state(self._device)
         self._fields["drew_before"] = context.generators not in (None, self._rng)
 
-    def _sample(self, inputs: list[tuple[str, Tensor]]) -> bool:
+    def _add_boundary(self, role: str, named: Named) -> None:
+        for site, value in named:
+            if not isinstance(value, list):
+                self.sheet.add(site, role, "", value, True, FROM_NUMBER if site == self._boundary.number else ())
+            elif shapes := self.sheet.add_rows(site, role, value):
+                self._shapes[site] = shapes
+
+    def _sample(self) -> bool:
         """Choose the rows that keep every value. Warm-ups and reference passes are never judged, so they keep none."""
         sheet, fields, sample = self.sheet, self._fields, self.sink.sample
         if not sheet.rows or fields.get("warm_up") or fields["adapters"] == ():
@@ -177,7 +172,7 @@ class Call:
         if "sp" in self._parallel:
             self._keep = True
             return True
-        timesteps = _timesteps(inputs, sheet.batch)
+        timesteps = self._boundary.timesteps()
         with self.sink.lock:
             shelves = sample.choose(self.instance.number, version, [(timesteps[r], sheet.keys[r]) for r in sheet.rows])
         sheet.sample({row: shelf for row, shelf in zip(sheet.rows, shelves, strict=True) if shelf})
@@ -200,7 +195,7 @@ class Call:
                 node.lora = node.adapter.state()
             if node.transposed:
                 args = tuple(map(_heads_first, args))
-            if count == 1 and node.first_argument and not kwargs and len(args) == 1 and type(args[0]) is Tensor:
+            if count == 1 and node.first_argument and not kwargs and len(args) == 1 and _is_stack(args[0]):
                 self.sheet.add_argument(node.first_argument, node.path, args[0], self._keep)
                 return _FIRST_TIME
             arguments = node.signature.bind(args, kwargs)
@@ -246,9 +241,9 @@ class Call:
     def _add_arguments(self, path: str, count: int, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():
             for site, tensor in ((name, value),) if type(value) is Tensor else named_tensors(name, value):
-                self.sheet.add_argument(
-                    sites.argument_site(sites.repeated_site(path, count), site), path, tensor, self._keep
-                )
+                # A number for each row is kept: it may be the timestep, as the model's own forward has scaled it.
+                keep = self._keep or (tensor.ndim < 2 and tensor.numel() <= self.sheet.batch)
+                self.sheet.add_argument(sites.argument_site(sites.repeated_site(path, count), site), path, tensor, keep)
 
     def _add_parts(self, node: Node, count: int, arguments: dict[str, Any], result: Tensor) -> None:
         with unobserved():
@@ -284,8 +279,7 @@ class Call:
         if self.sink.stopped:
             return
         outputs = [tensor for _, tensor in named_tensors(sites.OUTPUT, result)]
-        for index, tensor in enumerate(outputs):
-            self.sheet.add(sites.output_site(index), "output", "", tensor, keep=True)
+        self._add_boundary("output", named := self._boundary.outputs(result))
         self.sheet.collect()
         weights_id = self._weighing.finish() if self._weighing else None
         if self._fields["compiled"]:
@@ -304,7 +298,9 @@ class Call:
             modules,
             modules_key,
             self.tree.config,
+            self._boundary.view(named),
             kind="call",
+            shapes=self._shapes,
             weights=weights_id,
             grad=grad,
             **self._fields,

@@ -13,11 +13,14 @@ from paritycheck.hooks.model.registry import Instance
 from paritycheck.hooks.model.tree import Tree
 from paritycheck.hooks.model.updates import Updates
 from paritycheck.hooks.recorder.admission import Admission
-from paritycheck.hooks.recorder.call import Call, Context, Opened, boundary_inputs
+from paritycheck.hooks.recorder.boundary import Boundary, boundary_of
+from paritycheck.hooks.recorder.call import Call, Context, Opened
 from paritycheck.hooks.recorder.modules import HOOK_KEY, Forward, Wrappers, hooks_follow, with_ops, without_wrappers
+from paritycheck.hooks.recorder.trials import Trials, without_trial
 from paritycheck.hooks.tensors import steps
-from paritycheck.hooks.tensors.nested import plain, qualified
+from paritycheck.hooks.tensors.nested import qualified
 from paritycheck.hooks.tensors.signature import forward_signature
+from paritycheck.model.roles import stated_roles
 
 
 class Calls:
@@ -25,6 +28,7 @@ class Calls:
         self.sink, self.models, self.taps, self.patches = context.sink, context.models, context.taps, patches
         self.opened = Opened()
         self._context, self._updates, self._wrappers = context, updates, Wrappers(self.opened)
+        self.trials, self._stated = Trials(patches, record), stated_roles(self.sink.settings.roles)
 
     def install(self) -> None:
         _observers[self.sink] = self
@@ -37,6 +41,26 @@ class Calls:
             engine.watch_class(type(model))
         self.taps.wrap_scripts()
         return self.models.register(model)
+
+    @guarded
+    def begin_trial(self, model: Any, args: Any, kwargs: Any) -> Boundary | None:
+        """Take a model for a denoiser until this call of it returns, if its arguments are a denoiser's."""
+        if not self.trials.is_open(model) or torch._C._current_graph_task_id() != -1:
+            return None
+        with self.sink.lock:
+            boundary = boundary_of(forward_signature(type(model).forward).bind(args, kwargs), self._stated)
+            if not self.trials.looks_like_one(model, boundary, self.models.instances):
+                return None
+            self.models.register(model)
+            self.models.find_optimizers()
+            return boundary
+
+    @guarded
+    def end_trial(self, model: Any, boundary: Boundary, result: Any) -> bool:
+        with self.sink.lock:
+            if not (proven := self.trials.settle(model, boundary, result)):
+                self.models.instances.pop(model, None)
+            return proven
 
     @guarded
     def open(self, model: Any, instance: Instance, args: Any, kwargs: Any, compiled: bool) -> Call | None:
@@ -56,11 +80,12 @@ class Calls:
             arguments = forward_signature(type(model).forward).bind(args, kwargs)
             for engine in models.engines:
                 arguments = engine.arguments(model, arguments)
-            inputs = boundary_inputs(arguments)
-            if not inputs or (latent := plain(inputs[0][1])) is None or len(latent) == 0:
+            if instance.tree is None:
+                self.trials.leave_parts(model)
+            if (boundary := boundary_of(arguments, self._stated)) is None:
                 note(f"A call of {qualified(type(model))} was left out: it had no floating-point tensor with rows.")
                 return None
-            admission = sink.windows and Admission(sink, models, sink.windows, instance, latent, inputs)
+            admission = sink.windows and Admission(sink, models, sink.windows, instance, boundary)
             if admission and not admission.has_rows():
                 return None
             self.taps.wrap_scripts()
@@ -68,7 +93,7 @@ class Calls:
             if admission and not admission.has_rows_on(tree):
                 return None
             sketches = admission.sketches if admission else None
-            call = Call(self._context, instance, tree, arguments, inputs, compiled, sketches)
+            call = Call(self._context, instance, tree, arguments, boundary, compiled, sketches)
             if not compiled and call.sheet.rows:
                 self._wrappers.wrap(instance, tree)
             instance.open_calls += 1
@@ -114,9 +139,15 @@ def active_calls() -> Calls | None:
 def record(model: Any, forward: Forward, args: Any, kwargs: Any, compiled: bool = False) -> Any:
     """Run `forward`, and record it as a call of `model`."""
     calls = _observers.get(current())
-    instance = None if calls is None or calls.opened.call else calls.models.instances.get(model)
-    if not (calls and instance and (call := calls.open(model, instance, args, kwargs, compiled))):
+    if calls is None or calls.opened.call:
         return forward(*args, **kwargs)
+    trial = None if model in calls.models.instances else calls.begin_trial(model, args, kwargs)
+    instance = calls.models.instances.get(model)
+    if not (instance and (call := calls.open(model, instance, args, kwargs, compiled))):
+        result = forward(*args, **kwargs)
+        if trial:
+            calls.end_trial(model, trial, result)
+        return result
     try:
         calls.opened.call = call
         # Left by a call whose own hooks raised.
@@ -128,6 +159,8 @@ def record(model: Any, forward: Forward, args: Any, kwargs: Any, compiled: bool 
     finally:
         calls.opened.call = None
         calls.close(call)
+    if trial and not calls.end_trial(model, trial, result):
+        return result
     call.end_of_forward()
     if compiled or not hooks_follow(model, 2):
         call.write(result)
@@ -175,7 +208,7 @@ _traced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _watch_class(patches: Patches, cls: Any) -> None:
     """Wrap a DiT class's forward. Wrapping an instance's would make a deep copy run the original's weights."""
-    original = cls.forward
+    original = without_trial(cls.forward)
     if getattr(original, "_paritycheck", None) is original:
         return
 

@@ -39,7 +39,9 @@ def unwrap(model: Any) -> Any:
 def around(wrapper: Any, compiled: Forward) -> Forward:
     """`compiled` runs `wrapper`, which may or may not be a DiT."""
     calls = active_calls()
-    if calls is None or unwrap(wrapper) not in calls.models.instances or hasattr(compiled, "_paritycheck_boundary"):
+    if calls is None or hasattr(compiled, "_paritycheck_boundary"):
+        return compiled
+    if not (unwrap(wrapper) in calls.models.instances or calls.trials.is_open(unwrap(wrapper))):
         return compiled
 
     @functools.wraps(compiled)

@@ -1,4 +1,4 @@
-"""Find DiTs as they are built, copied or unpickled."""
+"""Meet models as they are built, copied or unpickled. Those of a class that is not known are put on trial."""
 
 import functools
 import weakref
@@ -9,6 +9,7 @@ import torch
 from paritycheck.dump.schema import CLASSES_FILE
 from paritycheck.hooks.capture.current import active, current, guarded
 from paritycheck.hooks.recorder.calls import Calls
+from paritycheck.hooks.recorder.trials import may_denoise
 from paritycheck.hooks.tensors.nested import ancestry, qualified
 
 # diffusers keeps these blocks of its UNets beside its DiTs.
@@ -16,6 +17,7 @@ _UNET_PARTS = {"Transformer2DModel", "TransformerTemporalModel", "TransformerSpa
 
 
 def is_dit(calls: Calls, cls: type) -> bool:
+    """Whether the class is known as a denoiser's, whatever its calls look like."""
     if models := calls.sink.settings.models:
         names = {name for base in cls.__mro__ for name in (base.__name__, qualified(base))}
         return any(model.replace(":", ".") in names for model in models)
@@ -42,6 +44,9 @@ def install(calls: Calls) -> None:
             wanted[cls] = is_dit(calls, cls)
             if not cls.__module__.startswith("torch.") and current():
                 calls.sink.add_line(CLASSES_FILE, qualified(cls))
+            is_engines = any(engine.owns(cls) for engine in calls.models.engines)
+            if not (wanted[cls] or is_engines or calls.sink.settings.models) and may_denoise(cls):
+                calls.trials.watch(cls)
         if wanted[cls]:
             calls.watch(model)
             calls.patches.follow()

@@ -18,6 +18,8 @@ _MAX_TEXT = 200
 # A replay needs the DiT's own arguments whole, and some have an entry for each row.
 _MAX_ARGUMENT = 1 << 16
 
+_Rows = Callable[[str, list[Any]], list[tuple[str, Any]] | None]
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -62,19 +64,23 @@ def _members(value: object) -> Mapping[Any, object] | None:
     return None
 
 
-def named_tensors(name: str, value: object, depth: int = 0) -> list[tuple[str, Tensor]]:
-    """Each tensor in a value, under its site's name. A sequence with one tensor adds no index."""
+def named_tensors(name: str, value: object, depth: int = 0, rows: _Rows | None = None) -> list[tuple[str, Any]]:
+    """Each tensor in a value, under its site's name. A sequence with one tensor adds no index.
+
+    `rows` is asked about each list. For one that has an item for each sample, it gives the tensors itself.
+    """
     if isinstance(value, Tensor):
         return [(name, value)]
     if value is None or depth == _MAX_DEPTH:
         return []
+    if rows and type(value) is list and (found := rows(name, value)) is not None:
+        return found
     if isinstance(value, tuple | list):
-        found = [
-            pair for index, item in enumerate(value) for pair in named_tensors(item_site(name, index), item, depth + 1)
-        ]
+        named = [(item_site(name, index), item) for index, item in enumerate(value)]
+        found = [pair for site, item in named for pair in named_tensors(site, item, depth + 1, rows)]
         return [(name, found[0][1])] if len(found) == 1 else found
-    members = _members(value) or {}
-    return [pair for key, item in members.items() for pair in named_tensors(member_site(name, key), item, depth + 1)]
+    named = [(member_site(name, key), item) for key, item in (_members(value) or {}).items()]
+    return [pair for site, item in named for pair in named_tensors(site, item, depth + 1, rows)]
 
 
 def _is_data(value: object, most: int) -> bool:

@@ -21,6 +21,7 @@ from paritycheck.hooks.tensors.forms import Form, form_of
 from paritycheck.hooks.tensors.kept import Kept
 from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host, storage_from, unobserved
 from paritycheck.hooks.tensors.nested import plain
+from paritycheck.model.view import ModelView
 
 # Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
 TINY = 1024
@@ -132,6 +133,28 @@ class Sheet:
             for split in form.splits:
                 self._read(data, split, keep)
 
+    def add_rows(self, site: str, role: str, given: list[Tensor]) -> tuple[tuple[int, ...], ...] | None:
+        """Record a tensor for each row as if they were stacked. Where their shapes differ, these are returned."""
+        with unobserved():
+            rows = [found.detach() for item in given if (found := plain(item)) is not None]
+            if len(rows) < len(given) or len({(row.dtype, row.dim()) for row in rows}) > 1:
+                note(f"{site} was left out: its items are of several kinds")
+                return None
+            shapes = tuple((1, *row.shape) for row in rows)
+            if len(set(shapes)) == 1:
+                self.add(site, role, "", torch.stack(rows), keep=True)
+                return None
+            # The slot has 0 for each axis along which the rows differ.
+            shared = [sizes[0] * (len(set(sizes)) == 1) for sizes in zip(*shapes, strict=True)]
+            form = form_of(rows[0].new_empty(self.batch, *shared[1:]), self.batch, self.sink.forms)
+        self._slots.append((site, role, "", form, True, ()))
+        for row in self.rows:
+            packed = on_host(dense(rows[row]))
+            self._digests.append(key := digest(data := memory(packed)))
+            if self._kept.lacks(key) and self._admit(len(data), row, True):
+                self._kept.add(key, np.array(data, np.uint8))
+        return shapes
+
     def add_argument(self, site: str, module: str, tensor: Tensor, keep: bool) -> None:
         """Refer to an earlier slot where this is its tensor, unchanged."""
         seen = self._seen.get(id(tensor))
@@ -214,6 +237,7 @@ class Sheet:
         modules: tuple[Module, ...] = (),
         modules_key: object = None,
         config: str = "",
+        view: ModelView | None = None,
         **fields: Any,
     ) -> int:
         """Write the record, and return its number.
@@ -226,7 +250,7 @@ class Sheet:
         sketches = self._sketch_bytes().view(np.float32).reshape(self.batch, SKETCH_SIZE)[self.rows]
         if self._thinned:
             note("The byte budget left out some values; their digests are kept. Raise it with --budget.")
-        key = (model, self.batch, tuple(self._slots), repr((arguments, flags, parallel)), modules_key)
+        key = (model, self.batch, tuple(self._slots), repr((arguments, flags, parallel)), modules_key, view)
         with sink.lock:
             if (layout := sink.layouts.get(key)) is None:
                 slots = self._layout_slots()
@@ -239,6 +263,7 @@ class Sheet:
                         flags=flags,
                         parallel=parallel,
                         config=config,
+                        view=view,
                     )
                 )
                 if len(sink.layouts) >= 64:

@@ -7,7 +7,7 @@ import numpy as np
 
 from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.limits import roundoff
-from paritycheck.measure.transitions import Draw, rms, sampled
+from paritycheck.measure.transitions import Draw, rms
 from paritycheck.numerics.dtypes import cast, widen
 from paritycheck.run.rows import DumpRow, Pair
 
@@ -42,7 +42,7 @@ def mean_error(drawn: Draw, pairs: Sequence[Pair], latent_unit: float) -> float 
         )
     change = np.zeros_like(drawn.noise)
     for pair, output, weight in zip(pairs, drawn.transition.outputs, drawn.guidance.weights, strict=True):
-        ours = output if outputs_are_equal(pair) else sampled(pair.left.site(OUTPUT), drawn.transition.size)
+        ours = output if outputs_are_equal(pair) else drawn.transition.output_of(pair.left)
         if ours is None:
             return None
         error += abs(weight) * unit / 2 * rms(output)

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from paritycheck.dump.sites import is_timestep
 from paritycheck.numerics.casts import overlap, relative_distance
 from paritycheck.pairing.nft.samples import Sample
 from paritycheck.run.rows import DumpRow
@@ -16,7 +15,7 @@ class Prompts:
         examples = {row.event.table: row for row in (*trained, *(sample.last for sample in samples))}.values()
         # The inputs that change from step to step, such as a second latent for the audio. A trainer makes its own.
         self.moving = {row.event.layout.slots[0].site for row in examples}
-        self.moving |= {site for row in examples for site in row.input_digests() if is_timestep(site)}
+        self.moving |= {site for row in examples for site in row.view.timesteps}
         holders: dict[str, dict[int, list[Sample]]] = defaultdict(lambda: defaultdict(list))
         for sample in samples:
             for row, earlier in zip(sample.rows, sample.before or sample.rows, strict=True):

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 from paritycheck.dump.reader import Dump
 from paritycheck.dump.sites import DRAWN, NEXT
 from paritycheck.measure.case import Case
+from paritycheck.pairing.implementations import differ, families_on
 from paritycheck.pairing.samples import Step
 from paritycheck.pairing.sites.assembly import Assembled
 from paritycheck.pairing.sites.groups import Group
-from paritycheck.pairing.sites.implementations import differ, families_on
 from paritycheck.result.entry import Entry, note
 from paritycheck.rules.rule import Rule
 from paritycheck.run.sides import Sides
 from paritycheck.run.updates import updates_by_hand
+from paritycheck.words import listed
 
 
 def _check(case: Case) -> Iterator[Entry]:
@@ -20,7 +21,19 @@ def _check(case: Case) -> Iterator[Entry]:
     texts = _capture_notes(case.run.dumps, case.run.split)
     if matching.pairs:
         texts += _judging_notes(case.sides, matching.groups, matching.pairing.steps[1])
+        texts += tuple(_conventions(case))
     return (note(RULE.id, text) for text in texts)
+
+
+def _conventions(case: Case) -> Iterator[str]:
+    matching = case.judgement.matching
+    if matching.met:
+        yield (
+            f"The sides give {listed(matching.met)} in other forms. It counts as equal in the rows where the modules "
+            "that take it are bit-exact."
+        )
+    if negated := matching.pairs[0].right.view.negated:
+        yield f"The two implementations give {listed(negated)} opposite signs, so the {case.who[1]}'s was negated."
 
 
 def _capture_notes(dumps: Sequence[Dump], split: Sequence[Sides]) -> tuple[str, ...]:

@@ -1,12 +1,18 @@
 """input-cast: an input of the DiT is a cast, a truncation or a rescaling of the other side's."""
 
-from paritycheck.dump.sites import input_name, is_timestep
+import numpy as np
+
+from paritycheck.dump.schema import Layout
+from paritycheck.dump.sites import input_name
 from paritycheck.measure.case import Case
 from paritycheck.measure.dtypes import compute_dtype
 from paritycheck.measure.modules.symptoms import Symptom, UnequalInput
+from paritycheck.measure.modules.views import View
+from paritycheck.model.units import rounded_on_its_way
 from paritycheck.numerics.casts import Relation, relate
 from paritycheck.numerics.dtypes import is_float, short
-from paritycheck.result import Finding
+from paritycheck.pairing.implementations import families_on
+from paritycheck.result import Confidence, Finding
 from paritycheck.rules.rule import Rule
 from paritycheck.run.rows import DumpRow
 
@@ -19,13 +25,19 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     view, index = symptom.view, symptom.index
     site, (ours, theirs) = view.plan.sites[index], view.plan.tensors(view.pair, index)
     values = view.plan.values(view.pair, index)
-    relation = relate(*values) if values else None
+    relation = _relation(view, index, values) if values else None
     if ours.shape != theirs.shape or (relation is None and (values or ours.dtype == theirs.dtype)):
         return None
     if values and relation:
         summary = f"{case.show(*values)}. {relation.sentence(case.who)}"
     else:
         summary = f"{case.both(short(ours.dtype), short(theirs.dtype))}. The values were not kept."
+    confidence: Confidence = "confirmed" if relation and relation.exact else "likely"
+    if index in view.plan.taken:
+        summary = f"As {view.plan.taken[index][0]} receives it: {summary}"
+    if index in view.plan.taken or (index in view.plan.units and families_on(*_layouts(view)) is None):
+        fix = fix_where_taken(case, view, index)
+        return Finding(cause="input-cast", site=site, confidence=confidence, summary=summary, fix=fix)
     policy = aligned_policy(view.pair.right)
     key = policy_key(view.pair.right, site)
     # A policy sets the dtype at the boundary. It cannot undo what was done to the value before.
@@ -35,11 +47,35 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     return Finding(
         cause="input-cast",
         site=site,
-        confidence="confirmed" if relation and relation.exact else "likely",
+        confidence=confidence,
         summary=summary,
         fix=_fix(case, input_name(site), theirs.dtype if policy_helps else None, relation),
         evidence=(helper,) * (case.is_training and policy_helps),
         settings=case.settings({f"policy.{key}": policy[key]} if policy_helps else {}),
+    )
+
+
+def _layouts(view: View) -> tuple[Layout, Layout]:
+    return view.pair.left.event.layout, view.pair.right.event.layout
+
+
+def _relation(view: View, index: int, values: tuple[np.ndarray, np.ndarray]) -> Relation | None:
+    found = relate(*values)
+    if view.pair.left.view.is_timestep(view.plan.sites[index]) and not (found and found.exact):
+        for source in (1, 0):
+            if how := rounded_on_its_way(values[1 - source], values[source]):
+                return Relation("value rounded", how, source)
+    return found
+
+
+def fix_where_taken(case: Case, view: View, index: int) -> str:
+    """Each model scales or casts this input itself, so the other side's value or dtype could do more harm."""
+    name, (ours, theirs) = input_name(view.plan.sites[index]), view.plan.given(view.pair, index)
+    module = view.plan.taken[index][0] if index in view.plan.taken else "its time embedding"
+    return (
+        f"Make {module} receive the same {name} on both sides. The {case.who[0]}'s model takes it in "
+        f"{short(ours.dtype)} and the {case.who[1]}'s in {short(theirs.dtype)}, and each scales or casts it in its own "
+        "forward, so copying the other side's value or dtype is no fix."
     )
 
 
@@ -56,9 +92,7 @@ def _fix(case: Case, name: str, dtype: str | None, relation: Relation | None) ->
 
 
 def policy_key(row: DumpRow, site: str) -> str:
-    if is_timestep(site):
-        return "timestep"
-    return "latents" if site == row.event.layout.slots[0].site or site.endswith("audio_hidden_states") else "cond"
+    return {"timestep": "timestep", "latent": "latents"}.get(row.view.role(site), "cond")
 
 
 def aligned_policy(rollout: DumpRow) -> dict[str, str]:
@@ -85,6 +119,7 @@ RULE = Rule(
     evidence="The finding is confirmed when applying the cast, or a chain of casts, gives the other side's bits. "
     "It says whether the value changed, or only the dtype. The latent that the step starts from counts as "
     "an input too.",
+    healthy="An input in another dtype or unit passes where the modules that take it are bit-exact all the same.",
     fix="Remove the cast, or make it on both sides.",
     explains={10: explain},
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from paritycheck.dump.sites import input_name, is_timestep
+from paritycheck.dump.sites import input_name
 from paritycheck.measure.case import Case, size_of
 from paritycheck.measure.modules.symptoms import (
     Symptom,
@@ -16,6 +16,7 @@ from paritycheck.numerics.casts import relative_distance
 from paritycheck.pairing.index import Match
 from paritycheck.result import Finding
 from paritycheck.result.entry import BEFORE_THE_DIT, Entry
+from paritycheck.rules.inputs.input_cast import fix_where_taken
 from paritycheck.rules.inputs.token_order import reordered_latent
 from paritycheck.rules.rule import ONLY_SAYS_THAT_VALUES_DIFFER, Rule
 from paritycheck.run.dispositions import Disposition
@@ -31,9 +32,10 @@ def _mixed_up(case: Case, symptom: Symptom) -> Finding | None:
     site, (ours, _) = view.plan.sites[index], view.plan.tensors(view.pair, index)
     if (site, ours.digest) not in case.right_inputs:
         return None
-    whose = "step: the step index is off" if is_timestep(site) else "row: rows are mixed up"
+    is_timestep = view.pair.left.view.is_timestep(site)
+    whose = "step: the step index is off" if is_timestep else "row: rows are mixed up"
     summary = f"The {case.who[0]}'s value is, bit for bit, that of another {case.sides[1]} {whose}."
-    fix = f"Give each latent the timestep of its own step. {MIXED_UP}" if is_timestep(site) else MIXED_UP
+    fix = f"Give each latent the timestep of its own step. {MIXED_UP}" if is_timestep else MIXED_UP
     return Finding(cause="input-value", site=site, confidence="confirmed", summary=summary, fix=fix)
 
 
@@ -67,7 +69,9 @@ def _other_tensor(case: Case, symptom: Symptom) -> Finding | None:
         summary = (
             f"{case.show(*values)}. No cast explains it; the relative distance is {relative_distance(*values):.2g}."
         )
-    if is_timestep(site):
+    if index in view.plan.taken:
+        fix = fix_where_taken(case, view, index)
+    elif view.pair.left.view.is_timestep(site):
         fix = f"Pass the {case.who[0]}'s DiT the timestep that the {case.who[1]} used, and do not compute it again."
     elif case.is_training:
         fix = (
@@ -92,7 +96,8 @@ def _ambiguous(case: Case, unpaired: Sequence[tuple[DumpRow, Match]]) -> Finding
     strange = [site for site in list(ours)[1:] if all(other.get(site, ours[site]) != ours[site] for other in theirs)]
     # With no input that is strange in itself, the inputs come from different rows.
     varied = [site for site in ours if len({other.get(site) for other in theirs}) > 1]
-    site = (strange or varied or list(ours))[0]
+    # A timestep in another unit is always strange.
+    site = min(strange or varied or list(ours), key=row.view.is_timestep)
     borrowed = (site, ours[site]) in case.right_inputs
     summary = (
         f"{len(unpaired)} {case.sides[0]} rows have the latent of {len(theirs)} "

@@ -2,9 +2,6 @@
 
 import numpy as np
 
-from paritycheck.dump.sites import (
-    is_mask,
-)
 from paritycheck.measure.case import Case, load_both
 from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.roots import Root
@@ -47,7 +44,7 @@ def _other_padding(case: Case, view: View, index: int) -> Finding | None:
         if values and summary is None:
             return None
         summary = f"{shapes}. {summary or 'The values were not kept.'}"
-    elif values and is_mask(site) and np.any(widen(values[0]) != widen(values[1])):
+    elif values and site in view.pair.left.view.masks and np.any(widen(values[0]) != widen(values[1])):
         summary = (
             f"The masks differ. Positions that are not zero: {case.both(*map(np.count_nonzero, map(widen, values)))}."
         )
@@ -97,7 +94,7 @@ def _lone_mask(case: Case, view: View) -> Finding | None:
     for side, sites in enumerate(view.plan.one_sided):
         row = view.pair[side]
         for site in sites:
-            mask = row.values(site) if is_mask(site) else None
+            mask = row.values(site) if site in row.view.masks else None
             if mask is not None and len(np.unique(widen(mask))) > 1:
                 summary = f"Only the {case.sides[side]} call has this mask, so the other attends to the padding."
                 return Finding(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from paritycheck.dump.sites import input_name, is_timestep
+from paritycheck.dump.sites import input_name
 from paritycheck.measure.case import Case
 from paritycheck.measure.nft.noising import Misfit
 from paritycheck.measure.nft.run import Nft, nft_of
@@ -46,7 +46,7 @@ def _check(case: Case) -> Iterator[Entry]:
 
 
 def _site(row: DumpRow) -> str:
-    return next(filter(is_timestep, row.input_digests()), row.event.layout.slots[0].site)
+    return next(iter(row.view.timesteps), row.event.layout.slots[0].site)
 
 
 def _finding(site: str, kind: str, summary: str, fix: str, *evidence: str) -> Finding:
@@ -57,14 +57,14 @@ def _finding(site: str, kind: str, summary: str, fix: str, *evidence: str) -> Fi
 
 def _form(case: Case, nft: Nft, pair: Pair) -> Finding | None:
     site, plan, schedules = _site(pair.left), make_plan([pair], inputs_only=True), nft.noised.schedules
-    if site not in plan.sites or not is_timestep(site) or schedules is None:
+    if site not in plan.sites or not pair.left.view.is_timestep(site) or schedules is None:
         return None
     index, name = plan.sites.index(site), input_name(site)
     trained = [one.policy for one in nft.noised.passes]
     ours, theirs = (np.unique([nft.noised.times.of(row) for row in rows]) for rows in (trained, case.rows[1]))
     ranges = case.both(*(f"{values.min():.6g} to {values.max():.6g}" for values in (ours, theirs)))
     scale = schedules[1].unit / schedules[0].unit
-    if not np.isclose(scale, plan.scales.get(index, (1.0,))).any():
+    if not np.isclose(scale, plan.units[index][0].divisor if index in plan.units else 1.0):
         summary = f"The trainer's {name} is in other units than the rollout's: {ranges}."
         return _finding(site, "units", summary, f"Pass {name} to the trainer's DiT in the units that the rollout uses.")
     rounded = _rounded(case, ours * scale, theirs)

@@ -1,10 +1,10 @@
 """cfg: a missing branch, another guidance scale, or another formula for the guided output."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from paritycheck.dump.sites import (
-    COND,
     GUIDED,
     OUTPUT,
 )
@@ -14,6 +14,8 @@ from paritycheck.measure.modules.symptoms import (
     Symptom,
     UnequalStep,
 )
+from paritycheck.measure.transitions import Transition
+from paritycheck.model.parts import generated
 from paritycheck.numerics.guidance import fit, formulas
 from paritycheck.pairing.steps import StepPair
 from paritycheck.result import Finding
@@ -42,7 +44,9 @@ def _missing_branch(case: Case, missing: Sequence[tuple[Pair, DumpRow]]) -> Find
     pair, absent = missing[0]
     ours, theirs = pair.right.input_digests(), absent.input_digests()
     differing = [site for site in theirs if ours.get(site) != theirs[site]]
-    site = next((site for site in differing if site == COND), (differing or list(theirs))[0])
+    # The prompt's embedding is the largest of the conditions.
+    sizes = {site: math.prod(found.shape) for site in differing if (found := absent.site(site))}
+    site = max(sizes, key=lambda site: (absent.view.role(site) == "condition", sizes[site]), default=next(iter(theirs)))
     branch = absent.record.branch or "second"
     return Finding(
         cause="cfg",
@@ -66,7 +70,14 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
         )
     pairs = list({tuple(pair.right.input_digests().values()): pair for pair in step.pairs}.values())
     outputs = [[row.values(OUTPUT) for row in rows] for rows in zip(*((p.left, p.right) for p in pairs), strict=True)]
-    branches = [[one.reshape(-1) for one in side if one is not None and one.size == guided[0].size] for side in outputs]
+    shape = Transition(step.right).shape
+    branches = [generated(side, shape, values) for side, values in zip(outputs, guided, strict=True)]
+    # A pipeline may turn the output round before its step.
+    signs = [fit(values, side).weights.sum() if side else 0 for side, values in zip(branches, guided, strict=True)]
+    if outputs_equal and signs[0] * signs[1] < 0:
+        return _other_sign(case, signs[0] < 0)
+    if signs[1] < 0:
+        branches = [[-one for one in side] for side in branches]
     if not len(branches[0]) == len(branches[1]) == 2:
         summary = "The DiT outputs are equal, and what the step is given differs."
         return _finding("unknown", summary, False, size_of(*guided)) if outputs_equal else None
@@ -112,6 +123,12 @@ def _other_guidance(case: Case, step: StepPair, outputs_equal: bool) -> Finding 
     else:
         summary = "The branches are equal, and they are combined in another way."
     return _finding("cfg", summary, False, size_of(*guided))
+
+
+def _other_sign(case: Case, trainer_negates: bool) -> Finding:
+    summary = f"The {case.who[0]}'s step is given the model's output with the other sign than the {case.who[1]}'s is."
+    fix = f"{'Do not negate' if trainer_negates else 'Negate'} the model's output before the {case.who[0]}'s step."
+    return Finding(cause="input-cast", site=GUIDED, confidence="confirmed", summary=summary, fix=fix)
 
 
 def _finding(

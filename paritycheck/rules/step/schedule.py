@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paritycheck.dump.sites import GUIDED, LOG_PROB, MEAN, SAMPLE, SIGMAS, STD, is_timestep
+from paritycheck.dump.sites import GUIDED, LOG_PROB, MEAN, SAMPLE, SIGMAS, STD
 from paritycheck.measure.case import Case, held_in_half, size_of
 from paritycheck.measure.ledger.steps import other_settings
 from paritycheck.measure.limits import rounding_level
@@ -84,7 +84,12 @@ def _sigmas(case: Case, step: StepPair) -> Finding:
 def _timestep(case: Case, view: View, index: int) -> Finding | None:
     """A timestep that the rollout's schedule would give under another shift, and a round one."""
     site, values = view.plan.sites[index], view.plan.values(view.pair, index)
-    if not is_timestep(site) or values is None or not (values[0].size and values[1].size):
+    if (
+        not view.pair.left.view.is_timestep(site)
+        or index in view.plan.taken
+        or values is None
+        or not (values[0].size and values[1].size)
+    ):
         return None
     rows = {row.input_digests().get(site): row for row in case.rows[1]}.values()
     table = np.array(sorted({timestep_of(row) or 0.0 for row in rows}, reverse=True))

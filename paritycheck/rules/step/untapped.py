@@ -6,11 +6,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from paritycheck.dump.loss import sampled_positions
+from paritycheck.dump.reader import Stored
 from paritycheck.dump.sites import GUIDED, MEAN, NEXT, OUTPUT
 from paritycheck.measure.case import Case
 from paritycheck.measure.loss.direction import EXAMINED, guidance_scales, some
-from paritycheck.measure.loss.samples import Sample
+from paritycheck.measure.loss.samples import ResidualRow, Sample
 from paritycheck.measure.transitions import sampled
+from paritycheck.model.parts import parts_of
+from paritycheck.numerics.dtypes import widen
 from paritycheck.numerics.guidance import fit
 from paritycheck.result import Finding
 from paritycheck.result.entry import Entry, fault
@@ -70,6 +74,17 @@ def _finding(askew: Sequence[Sample]) -> Finding:
     )
 
 
+def _generated(tensor: Stored | None, row: ResidualRow) -> np.ndarray | None:
+    """The part of a latent or an output that the residual was made from, at the residual's sampled positions."""
+    size = row.residual.row_size
+    if tensor is None or not (parts := parts_of(tensor.shape, row.residual.shape[1:])):
+        return sampled(tensor, size)
+    if (values := tensor.load()) is None:
+        return None
+    found = [widen(part.of(values)[sampled_positions(size)]) for part in parts]
+    return min(found, key=lambda column: fit(row.values, [column]).left_over)
+
+
 def suspect_step(samples: Sequence[Sample]) -> Finding | None:
     """With no step recorded: true noise is independent of the latent and the outputs, and a wrong mean is not.
 
@@ -79,7 +94,7 @@ def suspect_step(samples: Sequence[Sample]) -> Finding | None:
     for sample in (sample for sample in samples[:: len(samples) // (4 * EXAMINED) + 1] if sample.residuals):
         row, rows = sample.residuals[0], [pair.left for pair in sample.pairs]
         tensors = [rows[0].latent, *(each.site(OUTPUT) for each in rows)]
-        columns = [found for tensor in tensors if (found := sampled(tensor, row.residual.row_size)) is not None]
+        columns = [found for tensor in tensors if (found := _generated(tensor, row)) is not None]
         if len(columns) == len(tensors) and math.isfinite(left_over := fit(row.values, columns).left_over):
             scores, freedom = scores + len(row.values) * (1 - left_over**2), freedom + len(columns)
             if len(columns) == 3:

@@ -9,8 +9,14 @@ from paritycheck.families.registry import family_of
 
 
 def differ(left: Layout, right: Layout) -> bool:
-    """Whether they are two implementations: an engine's and a trainer's, or two engines'."""
-    return engine_of(left) != engine_of(right)
+    """Whether they are two implementations: an engine's and a trainer's, two engines', or two unrelated classes."""
+    return engine_of(left) != engine_of(right) or (left.model != right.model and _are_unrelated(left, right))
+
+
+def _are_unrelated(left: Layout, right: Layout) -> bool:
+    """A subclass, or the same class in another script, has its forward at the same place."""
+    ours, theirs = (layout.modules[0].source if layout.modules else None for layout in (left, right))
+    return left.model.rpartition(".")[2] != right.model.rpartition(".")[2] and ours != theirs
 
 
 def families_on(left: Layout, right: Layout) -> tuple[Family, Family] | None:
