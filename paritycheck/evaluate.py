@@ -80,7 +80,7 @@ def _conclude(
     series = tuple(Series(name=name, observed=points) for name, points in (run.metrics or {}).items())
     if target is not None:
         in_doubt = any(entry.effect == "doubt" for entry in entries)
-        checked = check_run(observe(run, facts, verdict(entries)), target, policy.config, in_doubt)
+        checked = check_run(run, observe(run, facts, verdict(entries)), target, policy.config, in_doubt)
         entries += standard_entries(checked)
         series, details["standard"] = checked.series or series, checked.check
     if case is not None:

@@ -45,16 +45,6 @@ _WORDS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-# Earlier releases stored an error's own text in these sentences. The groups are what is kept.
-_STORED_ERRORS = (
-    re.compile(r"(a fault in the recorder: \w+)\(.*?( at \S+:\d+)?$"),
-    re.compile(
-        r"(could not be written: \[Errno -?\d+\] [A-Z][a-z /-]*(?=:|$)|could not be written(?=: (?![A-Z]\w* at ))).*()"
-    ),
-    re.compile(r"((?:^|could not be captured \()[A-Za-z_]\w*): .*?(\)?)$"),
-    re.compile(r"(Triton did not work on \S+ \(\w+)\(.*(\)\.)$"),
-)
-
 
 def program(command: Sequence[str]) -> tuple[str, ...]:
     """The launcher, and the file or module that it runs. `ARGUMENTS` stands for all the other words."""
@@ -157,10 +147,3 @@ def error_line(error: BaseException) -> str:
     places = traceback.extract_tb(error.__traceback__)
     place = f" at {os.path.basename(places[-1].filename)}:{places[-1].lineno}" if places else ""
     return type(error).__name__ + place
-
-
-def without_error_text(sentence: str) -> str:
-    """A reason or a note that an earlier release stored, less the text of the error that it quotes."""
-    for pattern in _STORED_ERRORS:
-        sentence = pattern.sub(lambda found: found[1] + (found[2] or ""), sentence)
-    return sentence

@@ -4,13 +4,13 @@ import difflib
 import json
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from paritycheck.errors import InputError
+from paritycheck.errors import InputError, too_new
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -66,6 +66,12 @@ def parse_toml(text: str, where: str) -> dict[str, Any]:
                 "Shorten the key, or put it in quotes."
             )
     return _parse(lambda: tomllib.loads(text), "TOML", where, "Mend that line.")
+
+
+def refuse_newer(table: Mapping[str, Any], path: Path, newest: int) -> None:
+    """Call it before any other check: a newer file's further fields are no mistake of the user's."""
+    if isinstance(version := table.get("format"), int) and version > newest:
+        raise too_new(path, version, newest)
 
 
 def unknown_key(source: str, key: str, known: Collection[str]) -> InputError:

@@ -20,10 +20,7 @@ _UNSEEN = {
 
 
 def engine_of(layout: Layout) -> str | None:
-    """Dumps from before the flag tell sglang by the DiT's module alone."""
-    if ENGINE_FLAG in layout.flags:
-        return str(layout.flags[ENGINE_FLAG])
-    return SGLANG if layout.model.startswith("sglang.") else None
+    return str(layout.flags[ENGINE_FLAG]) if ENGINE_FLAG in layout.flags else None
 
 
 def engines_started(folder: Folder) -> list[str]:

@@ -20,11 +20,11 @@ from paritycheck.dump.fingerprints import DIGEST, SKETCH_SIZE, digest, record_ch
 from paritycheck.dump.redact import redacted_command, redacted_layout, redacted_process
 from paritycheck.dump.schema import MAX_JSON_BYTES, Ending, Layout, Process, Record, Weight
 from paritycheck.dump.tensor_file import TensorFile, open_file, read_span
+from paritycheck.dump.upgrade import without_error_text
 from paritycheck.errors import InputError, too_new
 from paritycheck.model.roles import Described, view_of
 from paritycheck.model.view import ModelView
 from paritycheck.numerics.dtypes import DTYPES
-from paritycheck.private import without_error_text
 from paritycheck.progress import Progress, no_progress
 
 T = TypeVar("T")
@@ -394,7 +394,7 @@ def _read_table(path: Path, layout_id: str) -> Table:
     layout = _decode(path, text, Layout)
     if any(slot.source is not None and slot.source >= index for index, slot in enumerate(layout.slots)):
         raise damaged(path, "a slot refers to a later one")
-    return Table.of(redacted_layout(layout))
+    return Table.of(redacted_layout(upgrade.layout(layout)))
 
 
 def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:

@@ -15,9 +15,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from paritycheck.dump import schema
-from paritycheck.dump.schema import Process, Record
+from paritycheck.dump.schema import Layout, Process, Record
 
 _LOSS_NAME = re.compile(r"loss-(\d{8,})-[0-9a-f]{16}\.json")
+# Earlier releases stored an error's own text in these sentences. The groups are what is kept.
+_STORED_ERRORS = (
+    re.compile(r"(a fault in the recorder: \w+)\(.*?( at \S+:\d+)?$"),
+    re.compile(
+        r"(could not be written: \[Errno -?\d+\] [A-Z][a-z /-]*(?=:|$)|could not be written(?=: (?![A-Z]\w* at ))).*()"
+    ),
+    re.compile(r"((?:^|could not be captured \()[A-Za-z_]\w*): .*?(\)?)$"),
+    re.compile(r"(Triton did not work on \S+ \(\w+)\(.*(\)\.)$"),
+)
 
 
 class _Process(Struct):
@@ -48,6 +57,21 @@ def process(folder: Path, stored: Process) -> Process:
     if is_old(stored) and (folder.resolve().parent / schema.COMMAND_FILE).exists():
         return replace(stored, endings=(schema.ENDINGS,))
     return stored
+
+
+def layout(stored: Layout) -> Layout:
+    """The first release told sglang by the DiT's module alone."""
+    is_call = all(slot.role != "step" for slot in stored.slots)
+    if is_call and stored.model.startswith("sglang.") and "engine" not in stored.flags:
+        return replace(stored, flags=stored.flags | {"engine": "sglang"})
+    return stored
+
+
+def without_error_text(sentence: str) -> str:
+    """A reason or a note that an earlier release stored, less the text of the error that it quotes."""
+    for pattern in _STORED_ERRORS:
+        sentence = pattern.sub(lambda found: found[1] + (found[2] or ""), sentence)
+    return sentence
 
 
 def expected_files(folder: Path, stored: Process) -> tuple[str, ...]:

@@ -11,7 +11,9 @@ from msgspec import Meta
 
 from paritycheck.errors import InputError
 from paritycheck.families.family import Family, Implementation
-from paritycheck.textfiles import read_toml, unknown_key
+from paritycheck.textfiles import read_toml, refuse_newer, unknown_key
+
+FORMAT_VERSION = 1
 
 PolicyKey = Literal["latents", "cond", "timestep"]
 PolicyValue = Literal["none", "default", "fp32", "bf16", "fp16"]
@@ -33,6 +35,7 @@ class _File(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_family(path: str, known: Mapping[str, Family]) -> Family:
     table = read_toml(Path(path))
+    refuse_newer(table, Path(path), FORMAT_VERSION)
     for key in table:
         if key not in _File.__struct_fields__:
             raise unknown_key(path, key, _File.__struct_fields__)

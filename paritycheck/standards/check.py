@@ -1,22 +1,23 @@
 """Check a run against a standard, or one standard against another."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from paritycheck.dump.schema import Side
 from paritycheck.errors import InputError
 from paritycheck.result import Facts
 from paritycheck.result.standards import Series, StandardCheck
-from paritycheck.standards.digests import departure, digest_failures
-from paritycheck.standards.format import Config, Metrics, Portable, SideDigests, Standard
+from paritycheck.run.run import Run
+from paritycheck.standards import upgrade
+from paritycheck.standards.digests import departure
+from paritycheck.standards.format import Config, Metrics, Portable, Standard
 from paritycheck.standards.gradients import gradient_doubts, gradient_failures
 from paritycheck.standards.metrics import check_series, select, tightest_tolerance
 from paritycheck.standards.observation import Observation, portable_part
 from paritycheck.standards.patterns import matches
-from paritycheck.standards.provenance import changes, class_in
+from paritycheck.standards.provenance import changes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +41,11 @@ class Checked:
     only_the_claim: bool = False
 
 
-def check_run(run: Observation, target: Target, config: Config, in_doubt: bool) -> Checked:
+def check_run(source: Run, run: Observation, target: Target, config: Config, in_doubt: bool) -> Checked:
     """`in_doubt` says that the run may have lost rows with its capture, which is no evidence against it."""
     standard, path, portable, has_dump = target.standard, target.path, target.portable, run.machine_class is not None
     lacks_parity = has_dump and bool(standard.portable and standard.portable.parity) and run.verdict == "mismatch"
-    record = standard.classes.get(class_in(standard.classes, run.machine_class))
+    record = standard.classes.get(upgrade.class_in(standard.classes, run.machine_class))
     parts, doubts = [], []
     failures: list[str] = []
     notes: list[str] = []
@@ -58,11 +59,9 @@ def check_run(run: Observation, target: Target, config: Config, in_doubt: bool) 
             raise InputError(f"{path}: --portable needs a dump, and a standard recorded from one. Leave the flag out.")
     elif record is not None:
         parts.append("digests")
-        if run.older_traces:
-            older = replace(run, traces=run.traces | run.older_traces)
-            run = min(run, older, key=lambda each: _distance(record.digests, each.digests))
+        run = upgrade.as_recorded(record.digests, source, run)
         failures += gradient_failures(record.gradients, run.gradients)
-        failures += digest_failures(record.digests, run.digests)
+        failures += upgrade.failures(record.digests, run.digests)
         doubts += gradient_doubts(record.gradients, run.gradients)
         recorded = standard.metrics_of(record)
     elif has_dump and standard.classes:
@@ -98,12 +97,6 @@ def check_run(run: Observation, target: Target, config: Config, in_doubt: bool) 
         record_command=target.record_command,
     )
     return Checked(check, series, tuple(notes), only_the_claim=lacks_parity and len(failures) == 1)
-
-
-def _distance(recorded: Mapping[Side, SideDigests], run: Mapping[Side, SideDigests]) -> tuple[bool, int]:
-    """Least for the reading of a run that the standard was recorded from, also where the run fails it."""
-    other_sites = sum(side in recorded and recorded[side].sites != own.sites for side, own in run.items())
-    return bool(digest_failures(recorded, run)), other_sites
 
 
 def portable_failures(wanted: Portable, facts: Facts, in_doubt: bool) -> Iterator[str]:
@@ -155,7 +148,7 @@ def compare_standards(
     failures += [failure for each in series for failure in each.failures]
     for name in shared:
         failures += gradient_failures(old.classes[name].gradients, new.classes[name].gradients)
-        failures += digest_failures(old.classes[name].digests, new.classes[name].digests)
+        failures += upgrade.failures(old.classes[name].digests, new.classes[name].digests)
     notes += [f"Only one of them has the class {name}." for name in sorted(old.classes.keys() ^ new.classes.keys())]
     if (old.waivers, old.tolerances) != (new.waivers, new.tolerances):
         notes.append("Their waivers or tolerances differ.")

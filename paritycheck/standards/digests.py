@@ -143,9 +143,6 @@ def trace(events: Sequence[Event]) -> Trace:
 
 def digest_failures(recorded: Mapping[Side, SideDigests], run: Mapping[Side, SideDigests]) -> list[str]:
     failures: list[str] = []
-    # A release may tell a trainer's own passes from its sampler's better than the one that recorded the standard did.
-    if recorded.keys() == run.keys() and _together(recorded) == _together(run):
-        return failures
     for side in sorted(recorded.keys() | run.keys()):
         if side not in recorded or side not in run:
             failures.append(f"{side}: only the {'run' if side in run else 'standard'} has this side")
@@ -155,10 +152,6 @@ def digest_failures(recorded: Mapping[Side, SideDigests], run: Mapping[Side, Sid
             differing = "tensors are" if run[side].sites == recorded[side].sites else "sites and tensors are"
             failures.append(f"{side}: its {differing} not the standard's")
     return failures
-
-
-def _together(sides: Mapping[Side, SideDigests]) -> tuple[int, int]:
-    return sum(side.rows for side in sides.values()), sum(int(side.total, 16) for side in sides.values()) % 2**64
 
 
 def departure(recorded: Mapping[Side, SideDigests], traces: Mapping[Side, Trace]) -> Departure | None:

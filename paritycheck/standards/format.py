@@ -12,9 +12,9 @@ from paritycheck.errors import InputError
 from paritycheck.files import write_whole
 from paritycheck.numerics.dtypes import DTYPES, short
 from paritycheck.private import recipe_setting
-from paritycheck.textfiles import MAX_FILE_BYTES, convert, parse_json, read_text, read_toml
+from paritycheck.textfiles import MAX_FILE_BYTES, convert, parse_json, read_text, read_toml, refuse_newer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_INTEGER = 2**63 - 1
 
 Number = Annotated[int, Meta(ge=-MAX_INTEGER, le=MAX_INTEGER)] | float
@@ -24,7 +24,7 @@ Provenance = dict[str, str]
 
 
 def redacted(provenance: Provenance) -> Provenance:
-    """Standards and dumps of earlier releases hold every value of a recipe, and one may be a secret."""
+    """What may be printed or committed of a recipe, one of whose values may be a secret."""
     return {key: recipe_setting(key.removeprefix("recipe."), value) for key, value in provenance.items()}
 
 
@@ -120,11 +120,10 @@ class Standard(Config, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
 def load_standard(path: Path) -> Standard:
     advice = "Restore the standard from version control, or delete it and record it again."
     data = parse_json(read_text(path), str(path), advice)
-    version = data.get("format") if isinstance(data, dict) else None
+    if isinstance(data, dict) and "verdict" not in data:
+        refuse_newer(data, path, FORMAT_VERSION)
     if not isinstance(data, dict) or "metrics" not in data or "verdict" in data:
         raise InputError(f"{path}: not a standard. Give a file that `paritycheck record` or miles_diffusion wrote.")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{path}: standard format {version} is newer than this release reads. Upgrade paritycheck.")
     return convert(data, Standard, path, "Mend that field; docs/standards.md describes them.")
 
 

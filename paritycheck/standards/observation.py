@@ -12,7 +12,6 @@ from paritycheck.standards.digests import Trace, trace
 from paritycheck.standards.format import Metrics, Portable, Provenance, SideDigests
 from paritycheck.standards.gradients import Pins, pin_gradients
 from paritycheck.standards.metrics import round_up
-from paritycheck.standards.older import before_the_table
 from paritycheck.standards.provenance import machine_class, of_dump, of_this_machine
 
 # Two fp32 ULPs of a log-prob near 1. A gap below it is rounding, even where the recording happened to show none.
@@ -31,8 +30,6 @@ class Observation:
     # None where the run has no dump.
     machine_class: str | None = None
     traces: dict[Side, Trace] = field(default_factory=dict)
-    # The sides that an earlier release would have traced otherwise.
-    older_traces: dict[Side, Trace] = field(default_factory=dict)
     gradients: Pins = field(default_factory=dict)
 
     @property
@@ -40,16 +37,20 @@ class Observation:
         return {side: each.summary() for side, each in self.traces.items()}
 
 
+def events_by_side(run: Run) -> dict[Side, list[Event]]:
+    events: dict[Side, list[Event]] = {}
+    for sides in run.split:
+        for side in sorted(sides.present):
+            events.setdefault(side, []).extend(sides.events[side])
+    return events
+
+
 def observe(run: Run, facts: Facts, verdict: Verdict) -> Observation:
     name, split, metrics = run.name, run.split, run.metrics
     if not split:
         return Observation(name=name, facts=facts, verdict=verdict, metrics=metrics, provenance=of_this_machine())
-    events: dict[Side, list[Event]] = {}
-    for sides in split:
-        for side in sorted(sides.present):
-            events.setdefault(side, []).extend(sides.events[side])
+    events = events_by_side(run)
     calls = {side: [event for event in found if event.record.kind == "call"] for side, found in events.items()}
-    older = {side: before_the_table(found) for side, found in events.items()}
     return Observation(
         name=name,
         facts=facts,
@@ -58,7 +59,6 @@ def observe(run: Run, facts: Facts, verdict: Verdict) -> Observation:
         provenance=of_dump([sides.dump.path for sides in split], calls),
         machine_class=machine_class(calls),
         traces={side: trace(found) for side, found in events.items()},
-        older_traces={side: trace(found) for side, found in older.items() if found != events[side]},
         gradients=pin_gradients([sides.dump for sides in split]),
     )
 

@@ -3,7 +3,7 @@
 import os
 import platform
 import subprocess
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -39,15 +39,6 @@ def machine_class(calls: Mapping[Side, Sequence[Event]]) -> str:
     return ", ".join(parts)
 
 
-def class_in(recorded: Collection[str], name: str | None) -> str:
-    """The name under which a standard has a run's class. Earlier releases left CUDA and cuDNN out of a GPU's."""
-    if name is None or name in recorded:
-        return name or ""
-    return ", ".join(
-        part for part in name.split(", ") if not part.startswith(("cuda ", "cudnn ")) or name.startswith(part)
-    )
-
-
 def of_dump(paths: Sequence[Path], calls: Mapping[Side, Sequence[Event]]) -> Provenance:
     facts: dict[str, dict[str, set[object]]] = {}
     for side, events in calls.items():
@@ -63,7 +54,8 @@ def of_dump(paths: Sequence[Path], calls: Mapping[Side, Sequence[Event]]) -> Pro
         provenance[key] = _joined(texts.values()) if shared else ", ".join(map(" ".join, texts.items()))
     for path in paths:
         if (path / RECIPE_FILE).is_file():
-            provenance |= redacted(dict(_flatten(RECIPE_PREFIX, read_toml(path / RECIPE_FILE))))
+            settings = {key: value for key, value in read_toml(path / RECIPE_FILE).items() if key != "format"}
+            provenance |= redacted(dict(_flatten(RECIPE_PREFIX, settings)))
     return provenance
 
 

@@ -107,7 +107,7 @@ def test_a_mistake_is_named_with_its_fix(override, message):
     ("text", "message"),
     [
         (b"[lroa]\nsync = 'merge'", "nearest known key is 'lora.sync'"),
-        (b"format = 2\nnew_key = 1", "has format 2"),
+        (b"format = 3\nnew_key = 1", "has format 3"),
         (b"\n", "sets no key"),
         (b"dtype = ", "not valid TOML"),
         (b"\xff\xfe", "not UTF-8 text"),
@@ -136,7 +136,7 @@ VALUES = st.sampled_from(["", "0", "-1", "1e999", "true", "[]", "[[1]]", "{a=1}"
 @given(st.sampled_from(sorted(KEYS)), VALUES)
 def test_any_value_gives_a_recipe_that_can_be_written_or_a_refusal(key, value):
     with suppress(InputError):
-        assert recipe_text(load_recipe(None, [f"{key}={value}"])).startswith("format = 1")
+        assert recipe_text(load_recipe(None, [f"{key}={value}"])).startswith("format = 2")
 
 
 def test_the_process_that_runs_a_recipe_imports_no_torch():

@@ -10,7 +10,7 @@ from paritycheck.result.log_probs import LogProb
 from paritycheck.result.standards import Departure
 from paritycheck.standards.check import portable_failures
 from paritycheck.standards.observation import log_prob_bound, portable_part
-from paritycheck.standards.provenance import class_in
+from paritycheck.standards.upgrade import class_in
 from tests.standards.runs import write_run
 from tests.support import cli, write
 

@@ -142,7 +142,7 @@ def test_unusable_streams(tmp_path, standard, text, message):
         ('{"metrics": {}}', "holds no metrics to check"),
         ('{"metrics": {"a": [[0]]}}', "$.metrics"),
         ('{"metrics": {"a": [[0, 1]], "a": []}}', "appears twice"),
-        ('{"metrics": {}, "format": 2}', "Upgrade paritycheck"),
+        ('{"metrics": {}, "format": 3}', "Upgrade paritycheck"),
         ('{"metrics": {}, "tolerance": {}}', "unknown field `tolerance`"),
         ("<<<<<<< HEAD", "not valid JSON"),
     ],

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from paritycheck.errors import InputError
 from paritycheck.hooks.frameworks.table import TABLE
-from paritycheck.textfiles import convert, read_toml, unknown_key
+from paritycheck.textfiles import convert, read_toml, refuse_newer, unknown_key
 
 FILES_VARIABLE = "PARITYCHECK_FRAMEWORKS"
 FORMAT_VERSION = 1
@@ -96,9 +96,7 @@ def users_entries() -> tuple[dict[str, Any], ...]:
 
 def _read(path: Path) -> Framework:
     table = read_toml(path)
-    version = table.get("format")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{path}: framework format {version} is newer than this release reads. Upgrade paritycheck.")
+    refuse_newer(table, path, FORMAT_VERSION)
     _refuse_unknown(path, table, Framework.__struct_fields__)
     given = table.get("steps")
     for step in given if isinstance(given, list) else ():

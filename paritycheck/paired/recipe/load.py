@@ -15,9 +15,10 @@ from paritycheck.errors import InputError
 from paritycheck.families.registry import families, family_named
 from paritycheck.paired.recipe.checks import check
 from paritycheck.paired.recipe.model import family_of_model
-from paritycheck.paired.recipe.schema import Dtype, Recipe
+from paritycheck.paired.recipe.schema import FORMAT_VERSION, Dtype, Recipe
+from paritycheck.paired.recipe.upgrade import upgraded
 from paritycheck.private import is_withheld, recipe_setting
-from paritycheck.textfiles import parse_toml, read_toml, unknown_key
+from paritycheck.textfiles import parse_toml, read_toml, refuse_newer, unknown_key
 
 DEFAULT_RECIPE = "sd3-fp16"
 # An engine rounds each latent after it has scored it. In bf16 that alone would put the ratio outside the usual range.
@@ -110,9 +111,8 @@ def _read(source: str) -> Settings:
     table = read_toml(path)
     if not table:
         raise InputError(f"{source} sets no key. Fill it in, or name a built-in recipe such as {DEFAULT_RECIPE}.")
-    if table.get("format", 1) != 1:
-        raise InputError(f"{source} has format {table['format']!r}; this release reads 1. Upgrade paritycheck.")
-    return _anchor_model(_flatten(table, source), path.parent)
+    refuse_newer(table, path, FORMAT_VERSION)
+    return _anchor_model(_flatten(upgraded(table), source), path.parent)
 
 
 def _anchor_model(settings: Settings, folder: Path) -> Settings:

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+FORMAT_VERSION = 2
+
 Dtype = Literal["fp32", "bf16", "fp16"]
 InputRule = Literal["none", "default", "fp32", "bf16", "fp16"]
 Few = Annotated[int, Meta(ge=1, le=1024)]
@@ -87,7 +89,7 @@ class Train(Struct, frozen=True, kw_only=True):
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     family: str = "sd3"
     # Empty for a small random pipeline, whose DiT `random_dit` can resize.
     model: str = ""

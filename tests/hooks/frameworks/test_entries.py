@@ -53,7 +53,7 @@ def test_a_file_as_windows_saves_it(entry):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format = 1", "format = 2", "format 2 is newer"),
+        ("format = 1", "format = 2", "newer than this paritycheck"),
         ("[[steps]]", "[[step]]", "nearest known key is 'steps'"),
         ("results =", "result =", "nearest known key is 'results'"),
         ("mean = 0", "means = 0", "nearest known key is 'mean'"),
