@@ -5,7 +5,7 @@ They lie beside a process's records, and take no part in their numbering or in a
 
 import re
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -20,6 +20,10 @@ SAMPLED = 1024
 
 _NAME = re.compile(r"loss-(\d{8,})-([0-9a-f]{16})\.json")
 Size = Annotated[float, Meta(ge=0)]
+# Which constants, one for each sample, were broadcast against all the samples: the advantages or the old log-probs.
+Crossing = Literal["advantage", "old"]
+# What an optimizer does about the rounding of half-precision weights: nothing, carry it over, or round by chance.
+Rounding = Literal["plain", "carried", "stochastic"]
 
 
 def sampled_positions(size: int) -> np.ndarray:
@@ -63,6 +67,10 @@ class Ratio(Struct, frozen=True, kw_only=True):
     values: bytes
     # A byte for each element: 1 where the loss sent it a gradient that is not zero.
     pulled: bytes
+    # float64: that gradient, which is the sample's advantage times a negative factor. Older dumps have none.
+    gradients: bytes = b""
+    # The loss multiplies it by a tensor of constants. A loss that was written only to probe a model does not.
+    weighted: bool = False
     # Only a clamp or a cast lies between the difference and the exponential. GRPO-Guard, for one, scales it.
     plain: bool
     # The log-prob is a mean over the latent, not a sum.
@@ -72,8 +80,31 @@ class Ratio(Struct, frozen=True, kw_only=True):
     residuals: tuple[Residual, ...]
 
     def __post_init__(self) -> None:
-        if not self.pulled or len(self.values) != 8 * len(self.pulled):
+        if (
+            not self.pulled
+            or len(self.values) != 8 * len(self.pulled)
+            or len(self.gradients) not in (0, len(self.values))
+        ):
             raise ValueError("a ratio's values do not fit its length")
+
+
+class Term(Struct, frozen=True, kw_only=True):
+    """A term of the loss that depends on recorded calls, other than the ratio's."""
+
+    square: bool
+    # The two things that it compares are equal in every element.
+    vanishes: bool
+    # That of its weight in the loss. It is 0 for a weight of zero, and for weights of both signs.
+    sign: Annotated[int, Meta(ge=-1, le=1)]
+
+
+class Recomputed(Struct, frozen=True, kw_only=True):
+    """The checkpoints whose activations were compared with those of their forward."""
+
+    blocks: Count
+    # The largest relative distance of an activation, and the coarsest dtype among them.
+    distance: Size
+    dtype: str
 
 
 class Backward(Struct, frozen=True, kw_only=True, tag="backward"):
@@ -87,6 +118,20 @@ class Backward(Struct, frozen=True, kw_only=True, tag="backward"):
     obstacle: str | None = None
     # Of the gradient at fp16 outputs, in rows that have any: the elements that were flushed to zero, and all of them.
     underflow: tuple[Count, Count] = (0, 0)
+    # The first record that follows it.
+    seq: Count | None = None
+    # None where the graph does not show them.
+    terms: tuple[Term, ...] | None = None
+    # The sum of the terms that have no graph, where the loss adds any and its other terms could be computed again.
+    constant: float | None = None
+    crossed: Crossing | None = None
+    recomputed: Recomputed | None = None
+
+    @property
+    def policy_ratios(self) -> list[Ratio]:
+        """A KL term may have an exponential of the ratio's form. The ratio is the one that is clipped."""
+        ratios = self.ratios
+        return [each for each in ratios if each.clip] or [each for each in ratios if each.plain] or list(ratios)
 
 
 class Trained(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -124,6 +169,74 @@ class Trained(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return max(1, -(-self.size // weight_stride(self.size)))
 
 
+class Clip(Struct, frozen=True, kw_only=True):
+    """A call of torch's `clip_grad_norm_` after an update's last backward pass."""
+
+    limit: float
+    # What it multiplied the gradient by, and what the gradient was multiplied by from then until the step.
+    factor: float
+    later: float
+
+
+class Accumulation(Struct, frozen=True, kw_only=True):
+    """A few elements of a few weights' gradients, followed through the backward passes of one update."""
+
+    passes: Count
+    # The passes that did not begin where the last had ended: with nothing, with a multiple, or with something else.
+    cleared: Count
+    rescaled: Count
+    changed: Count
+    dtype: str
+    weights: Annotated[int, Meta(ge=1)]
+    # float32, [4, weights, elements]: the sum of what the passes added, what the last one left, what the first one
+    # found from before the last step, and what the optimizer was given.
+    elements: bytes
+    clips: tuple[Clip, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.elements or len(self.elements) % (16 * self.weights):
+            raise ValueError("the followed elements do not fit their weights")
+
+
+class Masters(Struct, frozen=True, kw_only=True):
+    """Where an optimizer steps copies of the weights: the elements that are not their copy's, rounded."""
+
+    compared: Count
+    unequal: Count
+
+
+class Drift(Struct, frozen=True, kw_only=True):
+    """How the weights moved between the last step and this one, in units of the last step."""
+
+    size: Size
+    # The part of that which lies against the last step: 1 takes it back.
+    undone: float
+
+
+class Average(Struct, frozen=True, kw_only=True):
+    """A half-precision copy of the trained weights that has moved since the last update, in sampled elements."""
+
+    model: Count
+    adapter: str
+    dtype: str
+    # Those that are not the trained weights', rounded; and of these, those that moved.
+    apart: Count
+    moved: Count
+    # Those that stayed, although they lay many more last bits from the trained weights than some that moved.
+    overdue: Count
+
+
+class Optimizer(Struct, frozen=True, kw_only=True):
+    # Only for torch's Adam and AdamW.
+    eps: float | None = None
+    maximizes: bool = False
+    # This step made its state, or it keeps none.
+    began: bool = False
+    stateless: bool = False
+    # None where it has no weights in half precision, or its steps do not show it.
+    rounding: Rounding | None = None
+
+
 class Update(Struct, frozen=True, kw_only=True, tag="update"):
     """A step of one optimizer. Steps with no backward pass between them have one number."""
 
@@ -131,6 +244,15 @@ class Update(Struct, frozen=True, kw_only=True, tag="update"):
     # The first record that follows its gradient's calls.
     seq: Count
     weights: tuple[Trained, ...]
+    optimizer: Optimizer = Optimizer()
+    # The cosine between the sampled elements' change and their gradient.
+    slope: float | None = None
+    accumulation: Accumulation | None = None
+    masters: Masters | None = None
+    drift: Drift | None = None
+    averages: tuple[Average, ...] = ()
+    # The trained DiTs' weights that have a gradient, and that no optimizer holds.
+    unheld: tuple[str, ...] = ()
 
 
 def encode_entry(number: int, entry: Backward | Update) -> tuple[str, bytes]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from paritycheck.numerics.dtypes import short
 from paritycheck.result.loss import Loss, UpdateSize
+from paritycheck.words import counted
 
 
 def ratio_line(loss: Loss | None) -> str | None:
@@ -34,6 +35,13 @@ def loss_lines(loss: Loss | None, limit: int) -> Iterator[str]:
     if loss.compared_updates:
         yield f"Updates whose gradients were compared between the runs: {loss.compared_updates}."
     yield from loss.remarks
+    if known := [update for update in loss.updates if update.norm_before_clipping is not None]:
+        norms = [update.norm_before_clipping or 0.0 for update in known]
+        bitten = sum(update.norm_before_clipping != update.gradient_norm for update in known)
+        yield (
+            f"The gradient's norm before clipping: {min(norms):.3g} to {max(norms):.3g}. "
+            f"The clip bit in {bitten} of {counted(len(known), 'update')}."
+        )
     if loss.updates:
         some = f" Here are {limit} of {len(loss.updates)} updates; --json has all." if loss.updates[limit:] else ""
         yield f"Changed is the share of the elements with a gradient that an update changed.{some}"

@@ -37,6 +37,8 @@ class UpdateSize:
     update: int
     # Over all shards, as the optimizer got it. None if an element is not finite.
     gradient_norm: float | None
+    # It is larger where the clip bit. None where the gradient was not followed that far.
+    norm_before_clipping: float | None = None
     # Of the sampled elements with a gradient, the share that changed in the optimizer's weights. None if none had one.
     changed: float | None
     # The same share, in each half-precision dtype in which the forward or the engine sees the weights.

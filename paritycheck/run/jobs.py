@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from paritycheck.dump.loss import Backward, LossFiles, Trained
+from paritycheck.dump.loss import Backward, LossFiles, Trained, Update
 from paritycheck.dump.reader import Folder
 
 
@@ -59,6 +59,12 @@ class JobUpdate:
     # Each rank's weights by name, and its folder with the number of the first record after the gradient's calls.
     ranks: dict[int, dict[str, Trained]] = field(default_factory=dict)
     places: dict[int, tuple[Folder, int]] = field(default_factory=dict)
+    # Each rank's steps, one for each of its optimizers.
+    steps: dict[int, list[Update]] = field(default_factory=dict)
+
+    @property
+    def every_step(self) -> list[Update]:
+        return [step for _, own in sorted(self.steps.items()) for step in own]
 
     @cached_property
     def weights(self) -> dict[str, Whole]:
@@ -84,7 +90,7 @@ def _bits(part: Trained) -> tuple[str | None, str]:
     return part.gradient, part.before
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     files: dict[Folder, LossFiles]
     updates: list[JobUpdate]
@@ -110,6 +116,7 @@ def jobs_of(files: Mapping[Folder, LossFiles], side: str = "train") -> list[Job]
             for update in found.updates:
                 joined = updates.setdefault(update.number, JobUpdate(update.number, size))
                 joined.places.setdefault(folder.process.rank, (folder, update.seq))
+                joined.steps.setdefault(folder.process.rank, []).append(update)
                 weights = joined.ranks.setdefault(folder.process.rank, {})
                 weights |= {part.name: part for part in update.weights if part.name not in weights}
         jobs.append(Job(own, [updates[number] for number in sorted(updates)], side))

@@ -19,7 +19,6 @@ CLEAN = {
     "with_ops": (16, 0, 0),
     "joint_on_both_sides": (16, 0, 0),
     "two_rollouts": (32, 0, 0),
-    "same_seeds_again": (32, 0, 0),
     "two_updates": (8, 0, 8),
     "critic_steps_first": (16, 0, 0),
     "other_passes": (32, 32, 0),
@@ -37,6 +36,12 @@ def test_a_clean_run_has_parity(judged, name):
     assert result.tensors.bit_exact == result.tensors.compared > 100 * result.rows.paired
     assert len(render(result).splitlines()) <= 10
     assert result.coverage.step_observed == ("untapped" not in name)
+
+
+def test_rounds_with_the_same_seeds_are_paired_each_with_its_own_rollout(judged):
+    result = judged("same_seeds_again")
+    assert [finding.cause for finding in result.findings] == ["same-noise"]
+    assert result.rows.paired == 32 and result.tensors.bit_exact == result.tensors.compared
 
 
 @pytest.mark.parametrize("name", ["no_sync", "no_sync_same_seeds", "critic_and_a_fault", "one_model_with_a_cast"])

@@ -52,6 +52,7 @@ class GaussianTransformer2DModel(ModelMixin):
     def __init__(self):
         super().__init__()
         self.prompt, self.up, self.down = (torch.nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.prompt.requires_grad_(False)
         self.unit, self.is_ddpm = 1000, False
 
     def forward(self, hidden_states, timestep, encoder_hidden_states):

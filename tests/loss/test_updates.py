@@ -158,16 +158,19 @@ def test_updates_that_round_away_in_bf16_master_weights(judge):
     assert warned(judge(dtype="bfloat16", rate=1e-7), "round away in bf16, in which the weights are used")
 
 
-@pytest.mark.parametrize("reading", ["Kahan sums", "still warming up"])
-def test_updates_that_round_away_for_a_reason_that_may_be_healthy(judge, reading):
+def test_an_optimizer_that_carries_its_rounding_over_passes(judge):
+    result = judge(master="bfloat16", dtype="bfloat16", optimizer=lambda weights: Kahan(weights, 1e-5))
+    assert (result.verdict, result.warnings) == ("parity", ()) and "as Kahan sums do" in said(result)
+
+
+def test_updates_that_round_away_while_the_rate_warms_up(judge):
     def warming_up(weights):
         optimizer = torch.optim.AdamW(weights, lr=1e-2)
         torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1e-3)
         return optimizer
 
-    optimizer = warming_up if "warming" in reading else lambda weights: Kahan(weights, 1e-5)
-    result = judge(master="bfloat16", dtype="bfloat16", optimizer=optimizer)
-    assert result.verdict == "parity" and warned(result, reading), said(result)
+    result = judge(master="bfloat16", dtype="bfloat16", optimizer=warming_up)
+    assert result.verdict == "parity" and warned(result, "still warming up"), said(result)
 
 
 def test_a_rate_that_warms_up_from_zero(judge):

@@ -4,6 +4,7 @@ Autograd has saved both for the backward pass, so reading them computes nothing.
 gradient is a multiple of; read here, it is free of the advantage, the clipping, a KL term and the loss's scale.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ MOST_NODES = 20_000
 
 Node = Any
 
-_RESHAPES = frozenset(
+RESHAPES = frozenset(
     {"Alias", "Cat", "Clone", "Expand", "ReshapeAlias", "Squeeze", "Stack", "T", "ToCopy", "Transpose", "Unsqueeze"}
     | {"UnsafeView", "View", "Permute"}
 )
@@ -60,10 +61,11 @@ class Exponential:
     plain: bool
     averaged: bool
     clip: tuple[float, float] | None
+    weighted: bool
     squares: list[Square]
 
 
-def _kind(node: Node) -> str:
+def kind_of(node: Node) -> str:
     return str(node.name()).partition("Backward")[0]
 
 
@@ -99,7 +101,7 @@ def mark_checkpoints(roots: list[Node], waiting: dict[int, list[Mark]]) -> None:
     below(roots, is_other)
 
 
-def _saved(node: Node, name: str, hooks: SavedHooks) -> Tensor:
+def saved_tensor(node: Node, name: str, hooks: SavedHooks) -> Tensor:
     if hooks.cover(node, name):
         raise UnreadableError("its tensors are saved through hooks, as under checkpointing or offloading")
     try:
@@ -115,57 +117,97 @@ def _saved(node: Node, name: str, hooks: SavedHooks) -> Tensor:
 def exponentials(nodes: list[Node], hooks: SavedHooks) -> Iterator[Exponential]:
     """Each exp(new - old), where only `new` has a gradient. exp(reference - new), of a KL term, is not one."""
     for node in nodes:
-        if _kind(node) != "Exp" or MARK in node.metadata:
+        if kind_of(node) != "Exp" or MARK in node.metadata:
             continue
-        between = below(_inputs(node), lambda each: _kind(each) in _RESHAPES | _CLAMPS | _ARITHMETIC)
+        between = below(_inputs(node), lambda each: kind_of(each) in RESHAPES | _CLAMPS | _ARITHMETIC)
         differences = [each for each in between if _is_less_a_constant(each)]
         under = below(differences)
         if not (marks := marks_among(under)):
             continue
-        tensor = _saved(node, "result", hooks)
+        tensor = saved_tensor(node, "result", hooks)
         if 0 < tensor.numel() <= sum(mark.rows for mark in marks):
             yield Exponential(
                 node,
                 tensor,
                 marks,
-                plain=all(_kind(each) in _RESHAPES | _CLAMPS or each in differences for each in between),
-                averaged=any(_kind(each) in ("Mean", "MseLoss") for each in under),
-                clip=_clip(node, nodes),
+                plain=all(kind_of(each) in RESHAPES | _CLAMPS or each in differences for each in between),
+                averaged=any(kind_of(each) in ("Mean", "MseLoss") for each in under),
+                clip=_clip(node, nodes, hooks),
+                weighted=any(_is_weighting(each, hooks) and node in below([each]) for each in nodes),
                 squares=list(_squares(differences, hooks)),
             )
 
 
 def _is_less_a_constant(node: Node) -> bool:
-    return _kind(node) == "Sub" and [each is not None for each, _ in node.next_functions][:2] in ([True, False], [True])
+    return kind_of(node) == "Sub" and [each is not None for each, _ in node.next_functions][:2] in (
+        [True, False],
+        [True],
+    )
 
 
-def _clip(ratio: Node, nodes: list[Node]) -> tuple[float, float] | None:
+def _is_weighting(node: Node, hooks: SavedHooks) -> bool:
+    if node.name() != "MulBackward0" or MARK in node.metadata:
+        return False
+    names = [name for name, (edge, _) in zip(("self", "other"), node.next_functions, strict=True) if edge is None]
+    return any(hooks.cover(node, name) or saved_tensor(node, name, hooks).dim() > 0 for name in names)
+
+
+def _made_of(node: Node, ratio: Node) -> bool:
+    return ratio in below(_inputs(node), lambda each: kind_of(each) in RESHAPES | _CLAMPS)
+
+
+def _clip(ratio: Node, nodes: list[Node], hooks: SavedHooks) -> tuple[float, float] | None:
+    """The narrowest of the ranges that the ratio is clamped to. A wider one only guards against overflow."""
+    ranges = []
+    for node in (node for node in nodes if kind_of(node) == "Clamp" and _made_of(node, ratio)):
+        if hasattr(node, "_raw_saved_min"):
+            # Reading bounds that lie on a GPU would make the host wait for it.
+            bounds = [] if hooks.cover(node, "min") else [node._saved_min, node._saved_max]
+            bounds = [each for each in bounds if each is not None and each.numel() == 1 and each.is_cpu]
+        else:
+            bounds = [each for each in (node._saved_min, node._saved_max) if each is not None]
+        if len(bounds) == 2 and all(abs(float(bound)) < 1e30 for bound in bounds):
+            ranges.append((float(bounds[0]), float(bounds[1])))
+    return min(ranges, key=lambda both: both[1] - both[0], default=None)
+
+
+def crossings(nodes: list[Node], rows: int, hooks: SavedHooks) -> Iterator[tuple[Node, Tensor | None]]:
+    """Where a value for each of n samples meets n constants and gives n by n, as shapes (n,) and (n, 1) do.
+
+    Each is a product, with its constants, or a difference, of which autograd keeps none.
+    """
     for node in nodes:
-        if node.name() == "ClampBackward1" and ratio in _inputs(node):
-            low, high = node._saved_min, node._saved_max
-            if low is not None and high is not None and -1e30 < low <= 1 <= high < 1e30:
-                return float(low), float(high)
-    return None
+        live = [(at, edge) for at, edge in enumerate(node.next_functions) if edge[0] is not None]
+        if kind_of(node) not in ("Mul", "Sub") or len(live) != 1 or MARK in node.metadata:
+            continue
+        ((at, (source, output)),) = live
+        count, shape = math.prod(source._input_metadata[output].shape), node._input_metadata[0].shape
+        if not (1 < count <= rows and [size for size in shape if size != 1] == [count, count]):
+            continue
+        if kind_of(node) == "Sub":
+            yield node, None
+        elif (constants := saved_tensor(node, "self" if at else "other", hooks)).numel() == count:
+            yield node, constants
 
 
-def _is_square(node: Node) -> bool:
+def is_square(node: Node) -> bool:
     if node.name() == "PowBackward0":
         return bool(node._saved_exponent == 2)
     edges = node.next_functions
-    return _kind(node) == "MseLoss" or (_kind(node) == "Mul" and len(edges) == 2 and edges[0] == edges[1])
+    return kind_of(node) == "MseLoss" or (kind_of(node) == "Mul" and len(edges) == 2 and edges[0] == edges[1])
 
 
 def _squares(differences: list[Node], hooks: SavedHooks) -> Iterator[Square]:
     """The squares nearest to the log-prob. Any below them belong to the guidance, such as a rescaling by norms."""
-    for node in below(differences, lambda each: not _is_square(each)):
-        if MARK in node.metadata or not _is_square(node) or not (marks := marks_among(below([node]))):
+    for node in below(differences, lambda each: not is_square(each)):
+        if MARK in node.metadata or not is_square(node) or not (marks := marks_among(below([node]))):
             continue
-        tensor = _saved(node, "self", hooks)
-        if _kind(node) == "MseLoss":
+        tensor = saved_tensor(node, "self", hooks)
+        if kind_of(node) == "MseLoss":
             with unobserved():
-                tensor, unscaled = tensor - _saved(node, "target", hooks), True
+                tensor, unscaled = tensor - saved_tensor(node, "target", hooks), True
         else:
-            made = below(_inputs(node), lambda each: _kind(each) in _RESHAPES)
-            unscaled = all(_kind(each) in _RESHAPES or _kind(each) in ("Sub", "Rsub") for each in made)
+            made = below(_inputs(node), lambda each: kind_of(each) in RESHAPES)
+            unscaled = all(kind_of(each) in RESHAPES or kind_of(each) in ("Sub", "Rsub") for each in made)
         if tensor.dim() > 1 and 0 < len(tensor) <= sum(mark.rows for mark in marks) and tensor[0].numel() > 1:
             yield Square(tensor, marks, unscaled)

@@ -23,23 +23,38 @@ class Part:
     span: slice | None = None
 
 
+def _prefix(path: str) -> str:
+    return _WRAPPERS.sub("", f"{path}.") if path else ""
+
+
+def named_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    for path, module in model.named_modules():
+        # Under ZeRO-3, looking a weight up by its name would gather it.
+        if weights := [(name, weight) for name, weight in dict.items(module._parameters) if weight is not None]:
+            prefix = _prefix(path)
+            yield from ((prefix + name, weight) for name, weight in weights)
+
+
 class Names:
     """The DiTs' weights and modules by identity. Of several trained DiTs, all but the first have a prefix."""
 
     def __init__(self, models: Sequence[Any]) -> None:
         self.weights: dict[int, str] = {}
         self.modules: dict[int, str] = {}
+        self.with_gradient: dict[int, str] = {}
         # For each of ZeRO's flat partitions, by its address, the weights that lie in it.
         self.partitions: dict[int, list[tuple[str, bool, slice]]] = {}
         for number, model in enumerate(models, 1):
             for path, module in model.named_modules():
-                prefix = (f"(DiT {number})." if number > 1 else "") + _WRAPPERS.sub("", f"{path}." if path else "")
+                prefix = (f"(DiT {number})." if number > 1 else "") + _prefix(path)
                 self.modules[id(module)] = prefix
                 # Under ZeRO-3, looking a weight up by its name would gather it.
                 for name, weight in dict.items(module._parameters):
                     if weight is not None and weight.requires_grad and id(weight) not in self.weights:
                         self.weights[id(weight)] = prefix + name
                         self._add_partition(prefix + name, weight)
+                        if weight.is_leaf and weight.grad is not None:
+                            self.with_gradient[id(weight)] = prefix + name
 
     def _add_partition(self, name: str, weight: Any) -> None:
         own = vars(weight)

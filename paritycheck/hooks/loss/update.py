@@ -4,7 +4,6 @@ A copy of the weights would not fit beside a real model, and a sample settles th
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +13,16 @@ import torch
 from torch import Tensor
 
 from paritycheck.dump.fingerprints import digest, digest_array
-from paritycheck.dump.loss import Trained, weight_stride
+from paritycheck.dump.loss import Drift, Optimizer, Trained
+from paritycheck.hooks.loss.elements import Gathered, flat, sample, spread
+from paritycheck.hooks.loss.optimizers import describe, has_state, is_torchs, number, rounding_of
 from paritycheck.hooks.loss.parts import Names, Part, parts_of
 from paritycheck.hooks.tensors.device import Queues, hashes_on_device
 from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host
 from paritycheck.hooks.tensors.nested import dtype_name, plain
+
+# The pairs of weights in which an optimizer's rounding is looked at.
+_PAIRS = 16
 
 
 @dataclass(frozen=True)
@@ -30,24 +34,13 @@ class _Weight:
 
     def elements(self, tensor: Tensor | None) -> Tensor | None:
         """The part's elements, of the weight or of its gradient."""
-        local = None if tensor is None else plain(tensor)
-        if local is None or not has_memory(local):
-            return None
-        flat = local.detach().reshape(-1)
-        return flat if self.part.span is None else flat[self.part.span]
-
-
-def _number(value: object) -> float | None:
-    return float(value) if isinstance(value, float | int | Tensor) and math.isfinite(value) else None
-
-
-def _is_plain(optimizer: Any) -> bool:
-    return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+        whole = flat(tensor)
+        return whole if whole is None or self.part.span is None else whole[self.part.span]
 
 
 def _weights(optimizer: Any, names: Names, rank: int) -> Iterator[_Weight]:
     for group in optimizer.param_groups:
-        rates = _number(group.get("lr")), _number(group.get("max_lr", group.get("initial_lr")))
+        rates = number(group.get("lr")), number(group.get("max_lr", group.get("initial_lr")))
         for tensor in group["params"]:
             local = plain(tensor)
             trained = tensor.requires_grad or tensor.grad is not None
@@ -55,23 +48,8 @@ def _weights(optimizer: Any, names: Names, rank: int) -> Iterator[_Weight]:
                 yield from (_Weight(tensor, part, *rates) for part in parts_of(tensor, local, names, rank))
 
 
-def _sample(elements: Tensor) -> Tensor:
-    return elements[:: weight_stride(len(elements))]
-
-
 def _gathered(tensors: Sequence[Tensor]) -> Tensor:
-    """Small flat tensors, end to end on the host, with one copy from each device."""
-    groups: dict[object, list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype].append(index)
-    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-    joined = [torch.cat([tensors[index] for index in group]).cpu().to(dtype) for group in groups.values()]
-    if len(joined) == 1:
-        return joined[0]
-    pieces: dict[int, Tensor] = {}
-    for group, whole in zip(groups.values(), joined, strict=True):
-        pieces |= zip(group, whole.split([len(tensors[index]) for index in group]), strict=True)
-    return torch.cat([pieces[index] for index in range(len(tensors))])
+    return Gathered(tensors).host()
 
 
 def _digest(gradient: Tensor, queues: Queues) -> Callable[[], Sequence[int]]:
@@ -87,6 +65,14 @@ def _sizes(gradient: Tensor, dtype: torch.dtype) -> list[Tensor]:
     return [torch.linalg.vector_norm(gradient, 2, 0, True, dtype=dtype), gradient.sum(0, True, dtype=dtype)]
 
 
+@dataclass(frozen=True)
+class Taken:
+    """The sampled elements around a step."""
+
+    before: Tensor
+    after: Tensor
+
+
 class Step:
     """Made before the optimizer's step."""
 
@@ -96,18 +82,18 @@ class Step:
         held = [(weight, elements) for weight, elements in every if elements is not None and len(elements)]
         self.weights = [weight for weight, _ in held]
         self._sizes = [len(elements) for _, elements in held]
-        samples = [_sample(elements) for _, elements in held]
-        self._lengths = [len(sample) for sample in samples]
-        self._before = _gathered(samples) if samples else torch.empty(0)
+        samples = [sample(elements) for _, elements in held]
+        self._lengths = [len(each) for each in samples]
+        self._before = self._after = _gathered(samples)
+        self._had_state = has_state(optimizer)
+        # It is the same for two steps on the same weights, also where the optimizer was made anew.
+        self.key = hash((*((id(weight.tensor), weight.part.name) for weight in self.weights), *self._sizes))
         self._gradients: list[tuple[str, float | None, float] | None] = []
 
     def read_gradients(self) -> None:
         gradients = [weight.elements(weight.tensor.grad) for weight in self.weights]
         present = {index: dense(each) for index, each in enumerate(gradients) if each is not None and len(each)}
-        self._gradients, self._pulled = (
-            [None] * len(gradients),
-            torch.zeros(len(self._before), dtype=torch.bool, device="cpu"),
-        )
+        self._gradients, self._slopes = [None] * len(gradients), torch.zeros_like(self._before)
         if not present:
             return
         queues = Queues()
@@ -130,16 +116,17 @@ class Step:
                 total / divisor if finite else 0.0,
             )
         has_one = torch.from_numpy(np.repeat([each is not None for each in self._gradients], self._lengths))
-        self._pulled[has_one] = _gathered([_sample(gradient) for gradient in present.values()]) != 0
+        self._slopes[has_one] = _gathered([sample(gradient) for gradient in present.values()]).to(self._slopes.dtype)
 
     def record(self, unnamed: Iterator[int]) -> tuple[Trained, ...]:
         """`unnamed` numbers the tensors that are no DiT's weights."""
         now = [weight.elements(weight.tensor) for weight in self.weights]
-        samples = [_sample(elements) for elements in now if elements is not None]
-        if [len(sample) for sample in samples] != self._lengths:
+        samples = [sample(elements) for elements in now if elements is not None]
+        if [len(each) for each in samples] != self._lengths:
             # The step has freed or offloaded the weights.
             return ()
-        before, after = self._before, _gathered(samples)
+        self._after = _gathered(samples)
+        before, after, is_pulled = self._before, self._after, self._slopes != 0
         starts = np.cumsum([0, *self._lengths])
 
         def per_weight(values: Tensor) -> list[Any]:
@@ -150,11 +137,11 @@ class Step:
 
         casts = before.dtype, torch.bfloat16, torch.float16
         changed = list(
-            zip(*(per_weight((before.to(cast) != after.to(cast)) & self._pulled) for cast in casts), strict=True)
+            zip(*(per_weight((before.to(cast) != after.to(cast)) & is_pulled) for cast in casts), strict=True)
         )
-        pulled, filled = per_weight(self._pulled), per_weight(before != 0)
+        pulled, filled = per_weight(is_pulled), per_weight(before != 0)
         squares, old, new = per_weight((after - before).double().square()), before.numpy(), after.numpy()
-        records, plain_optimizer = [], _is_plain(self.optimizer)
+        records, plain_optimizer = [], is_torchs(self.optimizer)
         for index, weight in enumerate(self.weights):
             part, span = weight.part, slice(starts[index], starts[index + 1])
             gradient, norm, total = self._gradients[index] or (None, 0.0, 0.0)
@@ -182,3 +169,27 @@ class Step:
                 )
             )
         return tuple(records)
+
+    @property
+    def taken(self) -> Taken:
+        return Taken(self._before, self._after)
+
+    def slope(self) -> float | None:
+        """The cosine between the sampled elements' change and their gradient."""
+        change, slopes = (self._after - self._before).double(), self._slopes.double()
+        return number(change @ slopes / (change.norm() * slopes.norm()))
+
+    def drift_since(self, last: Taken) -> Drift | None:
+        step, drift = (last.after - last.before).double(), (self._before - last.after).double()
+        size, along = number(drift.norm() / step.norm()), number(drift @ step / (step @ step))
+        return None if size is None or along is None else Drift(size=size, undone=-along)
+
+    def describe(self) -> Optimizer:
+        befores, afters = self._before.split(self._lengths), self._after.split(self._lengths)
+        halves = [
+            (weight.tensor, weight.rate, before, after)
+            for weight, gradient, before, after in zip(self.weights, self._gradients, befores, afters, strict=True)
+            if weight.tensor.itemsize == 2 and weight.rate and gradient and gradient[1] and weight.part.span is None
+        ]
+        some = [(weight, rate, a.double().numpy(), b.double().numpy()) for weight, rate, a, b in spread(halves, _PAIRS)]
+        return describe(self.optimizer, self._had_state, rounding_of(self.optimizer, some))

@@ -15,11 +15,15 @@ from paritycheck.dump.writer import Writer
 from paritycheck.hooks.capture.current import current, guards_loss
 from paritycheck.hooks.capture.patches import Patches
 from paritycheck.hooks.capture.sink import LOSS, Sink
+from paritycheck.hooks.loss.accumulation import weights_of
+from paritycheck.hooks.loss.averages import Averages
 from paritycheck.hooks.loss.backward import Pass, measure_underflow
 from paritycheck.hooks.loss.graph import MARK, Mark
 from paritycheck.hooks.loss.parts import Names
+from paritycheck.hooks.loss.recompute import Recomputes
 from paritycheck.hooks.loss.saved import SavedHooks
-from paritycheck.hooks.loss.update import Step
+from paritycheck.hooks.loss.tallies import Tallies
+from paritycheck.hooks.loss.update import Step, Taken
 from paritycheck.hooks.model.registry import Models
 from paritycheck.hooks.model.updates import OptimizerStep, Updates
 from paritycheck.hooks.tensors.memory import unobserved
@@ -31,6 +35,8 @@ class _OpenStep:
     # The step may end a window of the capture, and with it this writer's turn.
     writer: Writer
     seq: int
+    # The fields of its entry that had to be read before it.
+    earlier: dict[str, Any]
 
 
 class LossWatch:
@@ -47,24 +53,32 @@ class LossWatch:
         self._hooks = SavedHooks()
         self._names: weakref.WeakKeyDictionary[Any, Names] = weakref.WeakKeyDictionary()
         self._open: _OpenStep | None = None
+        self._recomputes = Recomputes(self._is_recording)
+        self._tallies = Tallies(models)
+        self._averages = Averages()
+        # The steps of this update and of the one before, by their weights, each with its update's number.
+        self._taken: dict[int, tuple[int, Taken]] = {}
 
     def install(self, patches: Patches) -> None:
         backward = torch.autograd.backward
 
         @functools.wraps(backward)
         def watched(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            seen = None if torch.compiler.is_compiling() else self._before_backward(tensors)
-            if seen is None:
+            # A reentrant checkpoint runs a backward pass within the loss's.
+            if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
                 return backward(tensors, *args, **kwargs)
+            seen = self._before_backward(tensors)
             try:
                 backward(tensors, *args, **kwargs)
             finally:
-                guards_loss(seen.close)()
+                if seen is not None:
+                    guards_loss(seen.close)()
             self._after_backward(seen)
             return None
 
         patches.patch(torch.autograd, "backward", watched)
-        self._hooks.install(patches)
+        for part in (self._hooks, self._recomputes, self._tallies):
+            part.install(patches)
         self._updates.listener = self
 
     @guards_loss
@@ -96,53 +110,80 @@ class LossWatch:
 
     @guards_loss
     def _before_backward(self, tensors: Any) -> Pass | None:
-        # A reentrant checkpoint runs a backward pass within the loss's.
-        if torch._C._current_graph_task_id() != -1:
-            return None
         marked, self._marked = self._marked, False
         self._updates.differentiated()
-        if not self._marks or not self._is_recording(marked):
+        self._recomputes.forget()
+        is_recording = self._is_recording(marked)
+        self._tallies.before_backward(is_recording)
+        if not (self._marks and is_recording):
             return None
         given = tensors if isinstance(tensors, list | tuple) else [tensors]
-        roots = [each.grad_fn for each in given if isinstance(each, Tensor) and each.grad_fn is not None]
-        return Pass(roots, self._hooks, self._checkpointed)
+        losses = [each for each in given if isinstance(each, Tensor) and each.grad_fn is not None]
+        return Pass(losses, self._hooks, self._checkpointed)
 
     @guards_loss
-    def _after_backward(self, seen: Pass) -> None:
+    def _after_backward(self, seen: Pass | None) -> None:
         writer = self._sink.writer
+        self._tallies.after_backward()
         # A graph may outlive the folder that holds its calls.
-        if (seen.marks or seen.obstacle) and all(mark.folder == writer.path for mark in seen.marks):
-            self._write(writer, seen.record(self._updates.count + 1))
+        if seen and (seen.marks or seen.obstacle) and all(mark.folder == writer.path for mark in seen.marks):
+            with unobserved():
+                recomputed = self._recomputes.record()
+            self._write(writer, seen.record(self._updates.count + 1, writer.seq, recomputed))
 
     @guards_loss
     def before_step(self, optimizer: Any, part: OptimizerStep) -> None:
         """Where one optimizer's step calls another's, the inner one is recorded."""
         self._open, sink = None, self._sink
-        if part.update != self._numbered:
+        if is_new := part.update != self._numbered:
             self._numbered, self._unnamed = part.update or 0, itertools.count()
             self._checkpointed.clear()
+            self._recomputes.restart()
+            self._taken = {key: last for key, last in self._taken.items() if last[0] == self._numbered - 1}
+        tally = self._tallies.take(optimizer, part)
         if not self._is_recording():
+            self._averages = Averages()
             return
         names = Names(self._models.trained())
-        if (earlier := self._names.get(optimizer)) is not None:
+        if (known := self._names.get(optimizer)) is not None:
             # After a forward, FSDP2 may have left gathered copies where the optimizer's weights were.
-            names.weights = earlier.weights | names.weights
+            names.weights = known.weights | names.weights
         self._names[optimizer] = names
         with unobserved(), torch.no_grad():
             step = Step(optimizer, names, sink.process.rank)
             if step.weights and not part.has_closure:
                 step.read_gradients()
-        self._open = _OpenStep(step, sink.writer, sink.writer.seq) if step.weights else None
+            earlier = tally.record(optimizer, holds=bool(part.holds)) if tally else {}
+            if is_new:
+                models = [(instance.number, model) for model, instance in list(self._models.instances.items())]
+                earlier["averages"] = tuple(self._averages.record(models, {id(each.tensor) for each in step.weights}))
+                earlier["unheld"] = self._unheld(names) if part.holds else ()
+        self._open = _OpenStep(step, sink.writer, sink.writer.seq, earlier) if step.weights else None
+
+    def _unheld(self, names: Names) -> tuple[str, ...]:
+        optimizers = {optimizer for instance in self._models.all() for optimizer in instance.optimizers}
+        held = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
+        return tuple(name for key, name in names.with_gradient.items() if key not in held)
 
     @guards_loss
     def after_step(self, optimizer: Any, part: OptimizerStep) -> None:
         opened = self._open
         if opened is None or opened.step.optimizer is not optimizer:
             return
-        self._open = None
+        self._open, step = None, opened.step
         with unobserved(), torch.no_grad():
             if part.has_closure:
-                opened.step.read_gradients()
-            weights = opened.step.record(self._unnamed)
-        if weights:
-            self._write(opened.writer, Update(number=self._numbered, seq=opened.seq, weights=weights))
+                step.read_gradients()
+            if not (weights := step.record(self._unnamed)):
+                return
+            last, self._taken[step.key] = self._taken.get(step.key), (self._numbered, step.taken)
+            entry = Update(
+                number=self._numbered,
+                seq=opened.seq,
+                weights=weights,
+                optimizer=step.describe(),
+                slope=step.slope(),
+                drift=step.drift_since(last[1]) if last else None,
+                **opened.earlier,
+            )
+        self._write(opened.writer, entry)

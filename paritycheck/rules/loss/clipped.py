@@ -9,6 +9,7 @@ from paritycheck.measure.loss.ratio import RATIO_SITE
 from paritycheck.measure.loss.samples import Sample
 from paritycheck.result import Finding
 from paritycheck.result.entry import Entry, fault, warning
+from paritycheck.rules.loss.clip_range import leaves_out_one
 from paritycheck.rules.rule import Rule
 from paritycheck.standards.metrics import round_up
 
@@ -31,6 +32,7 @@ def ways_out(case: Case, samples: Sequence[Sample], first: str) -> tuple[str, di
 
 def _check(case: Case) -> Iterator[Entry]:
     samples = [sample for sample in case.training.samples if sample.ratio.clip and sample.ratio.plain]
+    samples = [sample for sample in samples if not leaves_out_one(sample.ratio.clip)]
     # Padding may hold anything. What is clipped of real samples lies as near to 1 as the dumps predict.
     samples = [sample for sample in samples if sample.pulled or not (sample.is_off or sample.is_askew)]
     clipped = [s for s in samples if (clip := s.ratio.clip) and not clip[0] <= s.value <= clip[1]]

@@ -10,6 +10,7 @@ from paritycheck.measure.case import Case
 from paritycheck.result import Confidence, Finding
 from paritycheck.result.entry import Entry, fault, warning
 from paritycheck.result.loss import RealRatio
+from paritycheck.rules.loss.clip_range import leaves_out_one
 from paritycheck.rules.loss.clipped import MOST_CLIPPED, NOTICEABLE, ways_out
 from paritycheck.rules.rule import Rule
 
@@ -23,6 +24,8 @@ def _check(case: Case) -> Iterator[Entry]:
     if not math.isfinite(sum(gaps) + (ratio.ratio_abs_minus_1 if ratio else 0)):
         return
     low, high = ratio.clip if ratio else (1 - case.clip_range, 1 + case.clip_range)
+    if leaves_out_one((low, high)):
+        return
     if gaps:
         share = sum(not math.log(max(low, 1e-300)) <= gap <= math.log(high) for gap in gaps) / len(gaps)
     elif case.log_prob and case.log_prob.latent_clipfrac is not None and not (ratio and ratio.own_clip):

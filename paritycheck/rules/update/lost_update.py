@@ -4,11 +4,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from paritycheck.dump.loss import Rounding
 from paritycheck.measure.case import Case
 from paritycheck.measure.loss.updates import CASTS, update_sizes
 from paritycheck.numerics.dtypes import short
 from paritycheck.result import Confidence, Finding
-from paritycheck.result.entry import Entry, fault, warning
+from paritycheck.result.entry import Entry, fault, note, warning
 from paritycheck.rules.rule import Rule
 from paritycheck.rules.update.jobs import UPDATE_SITE, for_each_job
 from paritycheck.run.jobs import Job
@@ -21,6 +22,10 @@ _MOST_STUCK = 0.1
 _LEAST_SEEN = 0.01
 # Below this share of its schedule's full rate, a learning rate says little about the rest of the run.
 _WARM = 0.5
+_MAKING_UP: dict[Rounding, str] = {
+    "carried": "its state keeps what is left over, as Kahan sums do",
+    "stochastic": "it rounds by chance",
+}
 _RAISE_THE_RATE = "Raise the learning rate, and check that the loss is not scaled down."
 
 
@@ -47,7 +52,10 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
             f"{listed(stuck)}."
         )
         fix = "Keep the trained weights in fp32." if dtype in CASTS else _RAISE_THE_RATE
-        if excuse := _healthy_reading(job, stuck, dtype):
+        roundings = {step.optimizer.rounding for update in job.updates for step in update.every_step}
+        if dtype in CASTS and (found := next((how for how in _MAKING_UP if how in roundings), None)):
+            yield note(RULE.id, f"The optimizer makes up for rounding in {short(dtype)}: {_MAKING_UP[found]}.", "loss")
+        elif excuse := _healthy_reading(job, stuck, dtype, "plain" in roundings):
             yield warning(_finding(f"{summary} That is healthy only if {excuse}.", fix, "likely"))
         else:
             yield fault(_finding(summary, fix, "confirmed"))
@@ -63,7 +71,7 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
             yield warning(_finding(summary, _RAISE_THE_RATE, "likely"))
 
 
-def _healthy_reading(job: Job, stuck: Sequence[str], dtype: str) -> str | None:
+def _healthy_reading(job: Job, stuck: Sequence[str], dtype: str, is_plain: bool) -> str | None:
     names = set(stuck)
     parts = [
         p for update in job.updates for name, weight in update.weights.items() if name in names for p in weight.parts
@@ -73,7 +81,7 @@ def _healthy_reading(job: Job, stuck: Sequence[str], dtype: str) -> str | None:
         rates[: -len(names)], default=math.inf
     ):
         return "the learning rate is still warming up, or has decayed"
-    if dtype in CASTS and not all(part.plain_optimizer for part in parts):
+    if dtype in CASTS and not (is_plain or all(part.plain_optimizer for part in parts)):
         return "the optimizer makes up for rounding, by Kahan sums or stochastic rounding"
     return None
 
@@ -90,8 +98,9 @@ RULE = Rule(
     f"{_STUCK_IN_SINGLE:.0%} in fp32. It is a fault when stuck weights hold more than {_MOST_STUCK:.0%} of "
     "the trained elements. Updates that do add up in the master weights, but change under "
     f"{_LEAST_SEEN:.0%} of the elements in the dtype that the model uses, get a warning.",
-    healthy="An optimizer that is not one of torch's own may make up for rounding, by Kahan sums or stochastic "
-    "rounding, and a learning rate may be warming up. Both get a warning.",
+    healthy="An optimizer passes if its state has a finer copy of the weights or what rounding left over, as with "
+    "Kahan sums, or if it moves elements whose last bit is far above the learning rate, as stochastic rounding does. "
+    "One that shows neither and may keep tensors outside its state gets a warning, as does a warm-up.",
     fix="Keep the trained weights in fp32, or raise the learning rate.",
     checks=(for_each_job(_check),),
     rank=70,

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from paritycheck.measure.case import Case
-from paritycheck.result import Finding
-from paritycheck.result.entry import Entry, fault
+from paritycheck.measure.loss.accumulation import followed
+from paritycheck.result.entry import Entry
 from paritycheck.rules.rule import Rule
-from paritycheck.rules.update.jobs import GRADIENT_SITE, SCALE_THE_LOSS, for_each_job
+from paritycheck.rules.update.jobs import GRADIENT_SITE, SCALE_THE_LOSS, for_each_job, proven
 from paritycheck.run.jobs import Job
 
 
@@ -20,16 +20,19 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
         b for b in job.backwards if b.update in numbers and (not b.ratios or any(any(r.pulled) for r in b.ratios))
     ]
     missing = all(part.gradient is None for u in job.updates for own in u.ranks.values() for part in own.values())
-    if pulling and (missing or any(backward.ratios for backward in pulling)):
-        finding = Finding(
-            cause=RULE.id,
-            site=GRADIENT_SITE,
-            confidence="confirmed",
-            summary="The loss had a gradient, and no weight had one at any update.",
-            fix="Check that the optimizer holds the weights that the DiT uses, and that zero_grad() comes after "
-            f"step(). {SCALE_THE_LOSS}",
-        )
-        yield fault(finding)
+    zeroed = [each.seen for update in whole for each in followed(update) if each.fate == "zeroed"]
+    if any(clip.limit == 0 for seen in zeroed for clip in seen.clips):
+        summary = "The gradient is clipped to a norm of 0, so no weight had one at any update."
+        fix = "To turn clipping off, leave out the call of clip_grad_norm_, or give it a limit of infinity."
+        yield proven(RULE, GRADIENT_SITE, "clip", summary, fix)
+    elif zeroed:
+        summary = "The backward passes made a gradient and it was zeroed, so no weight had one at any update."
+        fix = "Call zero_grad() after step(), and check the limit of the gradient's clip."
+        yield proven(RULE, GRADIENT_SITE, "zeroed", summary, fix)
+    elif pulling and (missing or any(backward.ratios for backward in pulling)):
+        summary = "The loss had a gradient, and no weight had one at any update."
+        fix = "Check that the optimizer holds the weights that the DiT uses, and that zero_grad() comes after step()."
+        yield proven(RULE, GRADIENT_SITE, "lost", summary, f"{fix} {SCALE_THE_LOSS}")
 
 
 RULE = Rule(
@@ -40,7 +43,7 @@ RULE = Rule(
     "missing or zero.",
     healthy="A loss whose advantages are all zero, or whose samples are all clipped, has no gradient to give.",
     fix="Check that the optimizer holds the weights that the model uses, that `zero_grad()` comes after "
-    "`step()`, and that an fp16 loss is scaled.",
+    "`step()`, that the clip's limit is not 0, and that an fp16 loss is scaled.",
     checks=(for_each_job(_check),),
     rank=30,
 )

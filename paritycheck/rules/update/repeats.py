@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from paritycheck.dump.loss import Trained
 from paritycheck.measure.case import Case
 from paritycheck.measure.loss.errors import outputs_are_equal
+from paritycheck.measure.loss.updates import norm_before_clipping
 from paritycheck.result import Finding
 from paritycheck.result.entry import Entry, fault, note
 from paritycheck.rules.update.jobs import GRADIENT_SITE, UPDATE_SITE
@@ -20,6 +21,10 @@ _ROUNDING_IN_SINGLE, _ROUNDING_IN_HALF = 0.01, 0.1
 _IN_ORDER = 1e-3
 # Other shards have other samples of a weight, so the update's size is known only roughly.
 _RESAMPLED = 0.25
+_AVERAGE_ONCE = (
+    "Check how the loss is averaged over accumulation steps and ranks: a sum where the other run has a mean, or a "
+    "division made twice."
+)
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,10 @@ def _compare(case: Case, jobs: tuple[Job, Job], in_half: bool) -> Generator[Entr
     for count, (left, right) in enumerate(both, 1):
         if not math.isfinite(left.norm + right.norm):
             return count - 1
+        finding = _before_clipping(case, left, right, tolerance)
+        if finding and _before(case, (left, right), jobs).equal:
+            yield replace(fault(finding, f"The runs' gradients differ from update {left.number}"), explains_rest=True)
+            return count
         gradients, weights = ([_digests(u, field) for u in (left, right)] for field in (_gradient, _after))
         if gradients[0] == gradients[1] and weights[0] == weights[1]:
             continue
@@ -147,6 +156,17 @@ def _compare(case: Case, jobs: tuple[Job, Job], in_half: bool) -> Generator[Entr
                 "loss",
             )
     return len(both)
+
+
+def _before_clipping(case: Case, left: JobUpdate, right: JobUpdate, tolerance: float) -> Finding | None:
+    """A clip that bites hides a factor on the gradient, or part of it."""
+    ours, theirs = (norm_before_clipping(update, case.training.dtypes) for update in (left, right))
+    if not (ours and theirs) or (ours, theirs) == (left.norm, right.norm) or abs(ours / theirs - 1) <= 2 * tolerance:
+        return None
+    if not (common := _common(left, right)) or _distance(common, left.norm / right.norm) > tolerance:
+        return None
+    norms = f"Its norm before clipping: {case.both(f'{ours:.4g}', f'{theirs:.4g}')}."
+    return _finding(GRADIENT_SITE, _too_large(case, "gradient", ours / theirs, left.number), _AVERAGE_ONCE, norms)
 
 
 def _gradient(part: Trained) -> str | None:
@@ -183,8 +203,7 @@ def _of_gradient(
         return _finding(
             GRADIENT_SITE,
             _too_large(case, "gradient", scale, left.number),
-            "Check how the loss is averaged over accumulation steps and ranks: a sum where the other run has a mean, "
-            "or a division made twice. Check the loss's scale and the gradient's clipping too.",
+            f"{_AVERAGE_ONCE} Check the loss's scale and the gradient's clipping too.",
             norms,
             confirmed=bool(common),
         )

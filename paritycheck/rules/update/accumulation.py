@@ -1,0 +1,110 @@
+"""accumulation: the optimizer is not given the sum of the backward passes, times one positive factor."""
+
+from collections.abc import Iterator, Sequence
+
+from paritycheck.measure.case import Case
+from paritycheck.measure.loss.accumulation import Fate, Followed, followed
+from paritycheck.result.entry import Entry
+from paritycheck.rules.rule import Rule
+from paritycheck.rules.update.jobs import GRADIENT_SITE, for_each_job, proven, suspected
+from paritycheck.run.jobs import Job
+from paritycheck.words import counted
+
+# A gradient that shrinks so much after a clip that bit was still multiplied by a loss's scale when it was clipped.
+_UNSCALED = 1 / 256
+_AFTER_THE_LAST = "Clip and scale once, after the last backward pass of an update."
+# For each fate: what happened, its healthy reading, and the fix.
+_FATES: dict[Fate, tuple[str, str | None, str]] = {
+    "cleared": (
+        "Gradients are cleared between the backward passes of an update, so only the last passes count",
+        "those batches were meant to be dropped",
+        "Call zero_grad() once for each update, after step().",
+    ),
+    "carried": (
+        "The gradient of the update before is never cleared, and is applied again",
+        None,
+        "Call zero_grad() after every step().",
+    ),
+    "rescaled": (
+        "The gradient is clipped or scaled between the backward passes of an update, so earlier ones count for less",
+        None,
+        _AFTER_THE_LAST,
+    ),
+    "turned": (
+        "The optimizer is given the negative of the gradient",
+        None,
+        "Look for a negative limit in the clip, or a negative factor on the gradients.",
+    ),
+    "zeroed": (
+        "The gradient is zeroed between the last backward pass and the step",
+        "the program drops such gradients on purpose, as after a spike",
+        "Call zero_grad() after step(), and leave out the whole step for a gradient that is dropped.",
+    ),
+    "changed": (
+        "The gradient is changed between the backward passes of an update, and is not their sum in the end",
+        "the program means to weight its passes so",
+        "Share, clip and scale the gradients once, after the last backward pass of an update.",
+    ),
+    "uneven": (
+        "The weights' gradients are multiplied by different factors before the step, which turns the update",
+        "they are meant to be clipped or scaled apart",
+        "Clip all trained weights in one call.",
+    ),
+    "other": (
+        "The optimizer is given something else than the backward passes made",
+        "the program projects, masks or perturbs its gradients on purpose",
+        "Look at what writes to .grad between backward() and step().",
+    ),
+}
+
+
+def _is_habit(fate: Fate, own: Sequence[Followed], every: Sequence[Followed]) -> bool:
+    """A program may throw away a batch now and then, as after a loss that is not finite."""
+    accumulating = [each for each in every if each.seen.passes > 1]
+    if fate != "cleared" or len(own) < len(accumulating):
+        return False
+    return len({each.update for each in own}) > 1 or all(each.seen.cleared == each.seen.passes - 1 > 1 for each in own)
+
+
+def _check(case: Case, job: Job) -> Iterator[Entry]:
+    every = [each for update in job.updates if update.is_whole for each in followed(update)]
+    updates = len({each.update for each in every})
+    for fate, (what, healthy_if, fix) in _FATES.items():
+        own = [each for each in every if each.fate == fate]
+        # `no-gradient` tells of a gradient that is always zeroed, and ranks may share theirs in groups of their own.
+        if (
+            not own
+            or (fate == "zeroed" and len(own) == len(every))
+            or (fate == "other" and job.updates[0].world_size > 1)
+        ):
+            continue
+        summary = f"{what}: in {len({each.update for each in own})} of {counted(updates, 'update')}."
+        if healthy_if is None or _is_habit(fate, own, every):
+            evidence = f"The first is update {own[0].update}, of {counted(own[0].seen.passes, 'pass', 'passes')}."
+            yield proven(RULE, GRADIENT_SITE, fate, summary, fix, evidence)
+            return
+        yield suspected(RULE, GRADIENT_SITE, fate, summary, healthy_if, fix)
+    last_clips = (each.seen.clips[-1] for each in every if each.seen.clips)
+    if early := next((clip for clip in last_clips if 0 < clip.factor < 0.5 and 0 < clip.later <= _UNSCALED), None):
+        summary = (
+            f"The gradient is clipped with the loss's scale in it, and is then divided by {1 / early.later:.0f}. "
+            f"So its norm is held at {early.limit * early.later:.2g}, and not at {early.limit:g}."
+        )
+        yield proven(RULE, GRADIENT_SITE, "scaled", summary, "Call the scaler's unscale_() before the clip.")
+
+
+RULE = Rule(
+    id="accumulation",
+    needs="training",
+    title="The optimizer is not given the sum of the backward passes, times one positive factor.",
+    evidence="64 elements of up to 12 weights' gradients are read around each backward pass and at the step. It is a "
+    "fault when the gradient is cleared between the passes of every update, is clipped between them, is never cleared, "
+    "has its sign turned, or is clipped before it is unscaled. Any other change gets a warning. The factor itself has "
+    "no yardstick in one run: reports give the norm before clipping, and `gradient` names the factor between two runs. "
+    "Gradients that an engine takes away within the backward pass, as ZeRO does, are not followed.",
+    healthy="Clipping by norm or by value, unscaling, averaging, adding up over ranks by hand, and accumulating in "
+    "another buffer pass. So does a step that GradScaler skips.",
+    fix="For each update: run all backward passes, unscale, clip, `step()`, and then `zero_grad()`.",
+    checks=(for_each_job(_check),),
+    rank=25,
+)
