@@ -24,7 +24,10 @@ def test_the_fixture_asserts_and_only_the_flag_records(tmp_path):
     write_run(tmp_path / "run")
     write_run(tmp_path / "faulty", fault=("blocks.1", 0))
     out = pytest()
-    assert all(text in out for text in ("2 failed", "no such standard", "--paritycheck-record", "MISMATCH  30 of 36"))
+    assert all(
+        text in out
+        for text in ("2 failed", "no such standard", "--paritycheck-record", "MISMATCH  6 of 36 tensors differ")
+    )
     assert not (tmp_path / "standard.json").exists()
     out = pytest("--paritycheck-record")
     assert all(text in out for text in ("1 failed, 1 passed", "recorded standard.json"))
