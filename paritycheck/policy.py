@@ -27,6 +27,8 @@ class Options(TypedDict, total=False):
     clip_range: float
     accept: str | Sequence[str]
     model: str | None
+    weights: PathLike | None
+    device: str | None
     strict: bool
 
 
@@ -37,6 +39,9 @@ class Policy:
     clip_range: float = DEFAULT_CLIP_RANGE
     # MODULE:CLASS, for the replay behind the accepted kinds of difference.
     model: str | None = None
+    # The checkpoint that the replay reads, where it is not at the recorded path, and the device that it runs on.
+    weights: Path | None = None
+    device: str | None = None
     # Any warning is a mismatch.
     strict: bool = False
     # Rules that an older standard accepts, and that can no longer be accepted.
@@ -73,6 +78,8 @@ def policy_of(
     clip_range: float = DEFAULT_CLIP_RANGE,
     accept: str | Sequence[str] = (),
     model: str | None = None,
+    weights: PathLike | None = None,
+    device: str | None = None,
     strict: bool = False,
 ) -> Policy:
     if not 0 < clip_range < math.inf:
@@ -91,10 +98,22 @@ def policy_of(
         )
     if model is not None and not kept:
         raise InputError("--model names the model that --accept replays. Add --accept rounding, or leave it out.")
+    if weights is not None and not os.path.exists(weights):
+        raise InputError(f"--weights {weights}: no such file or folder. Give the checkpoint that the run loaded.")
+    checkpoint = None if weights is None else Path(weights)
     rulings = Config(waivers=merged.waivers, tolerances=merged.tolerances, accept=kept)
-    given = Options(config=config, clip_range=clip_range, accept=kept, model=model, strict=strict)
+    given = Options(
+        config=config, clip_range=clip_range, accept=kept, model=model, weights=weights, device=device, strict=strict
+    )
     return Policy(
-        flags=flags_of(given), config=rulings, clip_range=clip_range, model=model, strict=strict, lapsed=lapsed
+        flags=flags_of(given),
+        config=rulings,
+        clip_range=clip_range,
+        model=model,
+        weights=checkpoint,
+        device=device,
+        strict=strict,
+        lapsed=lapsed,
     )
 
 

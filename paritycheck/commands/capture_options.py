@@ -22,7 +22,8 @@ Side = Annotated[
 Values = Annotated[
     Literal["boundary", "sample", "all"],
     typer.Option(
-        "--values", help="Whose values to keep: inputs and outputs, also every site of a few rows, or everything."
+        "--values",
+        help="Keep inputs, outputs and a few tokens; also the weights; or every value.",
     ),
 ]
 Taps = Annotated[
@@ -42,7 +43,7 @@ Rows = Annotated[
 ]
 Budget = Annotated[
     str | None,
-    typer.Option("--budget", metavar="SIZE", help="The most to write on one host. [default: 8GiB; 64GiB for a sample]"),
+    typer.Option("--budget", metavar="SIZE", help="The most that a run writes. [default: 8GiB; 64GiB for a sample]"),
 ]
 NoLoss = Annotated[bool, typer.Option("--no-loss", help="Do not look into backward passes and optimizer steps.")]
 Every = Annotated[

@@ -162,16 +162,12 @@ def _run_command(command: list[str], capture: "Settings") -> int:
 def _conclude(capture: "Settings", code: int) -> None:
     from paritycheck.commands.captured import nothing_captured, summary, warnings
     from paritycheck.dump.reader import open_dump
-    from paritycheck.dump.sample import prune_sample
 
     try:
         with progress() as report:
             found = open_dump(Path(capture.out), report)
         if not any(event.record.kind == "call" for folder in found.folders for event in folder.events):
             raise InputError(nothing_captured(found, capture))
-        # Each window needs its own sample.
-        if capture.values == "sample" and not capture.every:
-            prune_sample(found)
     except InputError as error:
         if not code:
             raise

@@ -59,7 +59,13 @@ ReplayedModel = Annotated[
     str | None,
     typer.Option("--model", metavar="MODULE:CLASS", help="The model that --accept replays. [default: the dump's]"),
 ]
-
+ReplayedWeights = Annotated[
+    Path | None,
+    path_option("--weights", metavar="PATH", text="The checkpoint that --accept reads. [default: the run's]"),
+]
+ReplayDevice = Annotated[
+    str | None, typer.Option("--device", metavar="DEVICE", help="Where --accept replays. [default: an idle GPU]")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail on any warning too.")]
 
 # By their names in `paritycheck.policy.Options`, each with its default.
@@ -68,6 +74,8 @@ _POLICY: dict[str, tuple[object, object]] = {
     "clip_range": (ClipRange, DEFAULT_CLIP_RANGE),
     "accept": (Accept, None),
     "model": (ReplayedModel, None),
+    "weights": (ReplayedWeights, None),
+    "device": (ReplayDevice, None),
     "strict": (Strict, False),
 }
 

@@ -20,6 +20,7 @@ from paritycheck.dump.fingerprints import DIGEST, SKETCH_SIZE, digest, record_ch
 from paritycheck.dump.redact import redacted_command, redacted_layout, redacted_process
 from paritycheck.dump.schema import MAX_JSON_BYTES, Ending, Layout, Process, Record, Weight
 from paritycheck.dump.tensor_file import TensorFile, open_file, read_span
+from paritycheck.dump.tokens import ITEM_SIZES, Tokens, is_whole, unpack
 from paritycheck.dump.upgrade import without_error_text
 from paritycheck.errors import InputError, too_new
 from paritycheck.model.roles import Described, view_of
@@ -28,6 +29,8 @@ from paritycheck.numerics.dtypes import DTYPES
 from paritycheck.progress import Progress, no_progress
 
 T = TypeVar("T")
+# A file, and the offset and the length of some bytes in it.
+Place = tuple[Path | str, int, int]
 
 _NOT_STARTED = "a process could not start its capture"
 _AGAIN = "Copy the dump again, or capture a new one."
@@ -113,6 +116,20 @@ class Stored:
     def kept(self) -> bool:
         """Whether its values are in the dump. They are not read."""
         return self.folder.has_value(self.digest)
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.folder.place_of(schema.tokens_name(self.digest)) is not None
+
+    def tokens(self) -> Tokens | None:
+        """The few tokens that a sampled row keeps in place of its values."""
+        place = self.folder.place_of(schema.tokens_name(self.digest))
+        if place is None or self.dtype not in ITEM_SIZES:
+            return None
+        data = read_span(*place)
+        if not is_whole(data):
+            raise damaged(place[0], f"the kept tokens of {self.digest:016x} no longer match their checksum")
+        return unpack(data, DTYPES[self.dtype], math.prod(self.shape))
 
     def load(self) -> np.ndarray | None:
         data = self.folder.value(self.digest, self.file)
@@ -230,7 +247,18 @@ class Folder:
         return _decode(path, self._open(path).metadata.get("unread", "[]"), tuple[tuple[str, str], ...])
 
     def has_value(self, wanted: int) -> bool:
-        return wanted in self.assembled or f"{wanted:016x}" in self._places
+        return (
+            wanted in self.assembled or f"{wanted:016x}" in self._places or schema.shared_file(wanted) in self._shared
+        )
+
+    def place_of(self, name: str) -> Place | None:
+        """Where a sampled tensor's tokens lie."""
+        return self._sampled.get(name)
+
+    @cached_property
+    def sampled_keys(self) -> set[str]:
+        """The keys, in hex, of the latents whose rows keep tokens."""
+        return {name.split("-")[1] for name in self.files if fnmatchcase(name, schema.SAMPLES)}
 
     def stored(self, weight: Weight) -> Stored:
         return Stored(weight.dtype, weight.shape, int(weight.digest, 16), self)
@@ -244,6 +272,11 @@ class Folder:
             place = (file.path, *file.span(name))
         elif name in self._places:
             place = self._places[name]
+        elif schema.shared_file(wanted) in self._shared:
+            file = open_file(self._shared_folder / schema.shared_file(wanted))
+            if name not in file.items:
+                raise damaged(file.path, "it holds another weight than its name says")
+            place = (file.path, *file.span(name))
         else:
             return None
         data = read_span(*place)
@@ -259,10 +292,23 @@ class Folder:
         return self._recent[path]
 
     @cached_property
-    def _places(self) -> dict[str, tuple[Path | str, int, int]]:
+    def _places(self) -> dict[str, Place]:
         # macOS adds a hidden companion to each file that it copies.
         files = map(open_file, self.path.glob("[!.]*.safetensors"))
         return {name: (file.path, *file.span(name)) for file in files for name in file.items if len(name) == 16}
+
+    @cached_property
+    def _sampled(self) -> dict[str, Place]:
+        files = map(open_file, self.path.glob(schema.SAMPLES))
+        return {name: (file.path, *file.span(name)) for file in files for name in file.items}
+
+    @cached_property
+    def _shared_folder(self) -> Path:
+        return self.path.resolve().parent / schema.WEIGHTS_FOLDER
+
+    @cached_property
+    def _shared(self) -> set[str]:
+        return {*glob.glob("weight-*.safetensors", root_dir=self._shared_folder)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,12 @@ STATUS_STEM = "status"
 CLOSED_FILE, ENDED_FILE = "closed", "ended"
 # Under `--keep`: the names of the folders that were deleted, their windows' verdicts, and a folder's last suffix.
 DROPPED_FILE, VERDICTS_FILE, DROPPING = "dropped.txt", "dropped.jsonl", ".dropping"
+# Beside the processes' folders: the weights that are stored once for the whole run.
+WEIGHTS_FOLDER = "weights"
+# The files that hold the sampled rows' tokens.
+SAMPLES = "sample-*-*.safetensors"
+# In a call's record: the array of its modules' sketches, and the metadata that holds their digest.
+SITE_SKETCHES = "site_sketches"
 
 
 FROM_NUMBER = ("number",)
@@ -172,10 +178,12 @@ class Layout(Struct, frozen=True, kw_only=True, omit_defaults=True):
     flags: dict[str, Scalar] = {}
     # Which part of a sharded engine ran the call: (index, size) under tp, sp and cfg, where the size is above 1.
     parallel: dict[str, tuple[Count, Count]] = {}
-    # The DiT's constructor config as JSON text, where more values than the boundary's are kept.
+    # The DiT's constructor config as JSON text.
     config: str = ""
     # For a call: where its batch lies, and the roles of its inputs.
     view: ModelView | None = None
+    # The local folder or file that the model was loaded from, where its library says.
+    checkpoint: str = ""
 
 
 class Weight(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -264,6 +272,15 @@ def values_file(number: int) -> str:
 
 def sample_file(key: int, number: int) -> str:
     return f"sample-{key:016x}-{number:08d}.safetensors"
+
+
+def tokens_name(key: int) -> str:
+    """In a sample's file, the kept tokens of the tensor with this digest."""
+    return f"tokens-{key:016x}"
+
+
+def shared_file(key: int) -> str:
+    return f"weight-{key:016x}.safetensors"
 
 
 def weights_file(weights_id: str) -> str:

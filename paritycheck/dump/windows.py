@@ -135,7 +135,7 @@ class WindowCount:
 
 
 def drop(part: Part) -> None:
-    """Delete a folder, and give its bytes back to its host's budget. No reader ever sees half of it."""
+    """Delete a folder, and give its bytes back to the budget. No reader ever sees half of it."""
     real = part.path.resolve()
     # Each dump that holds the folder, or a link to it, must know why it is gone.
     for place in {part.path.parent.resolve() / part.path.name, real}:
@@ -150,4 +150,4 @@ def drop(part: Part) -> None:
         return
     size = sum(file.stat().st_size for file in doomed.iterdir())
     shutil.rmtree(doomed)
-    Budget(real.parent, part.process.host, limit=1).spend(-size)
+    Budget(real.parent, part.process.host, limit=1).spend(-size, "train" if part.window.trains else "rollout")

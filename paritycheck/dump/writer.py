@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,7 +47,7 @@ def _safetensors(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> Pie
 
 @dataclass(eq=False)
 class Shelf:
-    """The values of one sampled latent's rows, in files that no other row needs, so that they can be deleted."""
+    """The kept tokens of one sampled latent's rows, in files that no other row needs, so that they can be deleted."""
 
     key: int
     files: list[Path] = field(default_factory=list)
@@ -123,12 +123,20 @@ class Writer:
         return weights_id
 
     def record(
-        self, record: Record, digests: np.ndarray = _EMPTY, sketches: np.ndarray = _EMPTY, values: Values = _NO_VALUES
+        self,
+        record: Record,
+        digests: np.ndarray = _EMPTY,
+        sketches: np.ndarray = _EMPTY,
+        values: Values = _NO_VALUES,
+        site_sketches: np.ndarray = _EMPTY,
     ) -> None:
         """Write the record numbered `self.seq`: uint64 digests of [rows, columns], float32 sketches of [rows, 256]."""
         text = msgspec.json.encode(record).decode()
         metadata = {"record": text, "check": record_check(text, as_bytes(digests), as_bytes(sketches))}
         arrays = {"digests": digests, "sketches": sketches}
+        if site_sketches.size:
+            arrays[schema.SITE_SKETCHES] = site_sketches
+            metadata[schema.SITE_SKETCHES] = f"{digest(as_bytes(site_sketches).data):016x}"
         self._write(schema.record_file(record.seq), self._with_new(arrays, values, metadata), listed=False)
         if not self.seq:
             _append(self._roster, self.path.name)
@@ -143,12 +151,35 @@ class Writer:
             path, pieces = self.path / schema.values_file(number), self._with_new({}, values, {})
         else:
             path = self.path / schema.sample_file(shelf.key, number)
-            pieces = _safetensors({f"{key:016x}": data for key, data in values.items()}, {})
+            pieces = _safetensors({schema.tokens_name(key): data for key, data in values.items()}, {})
             shelf.files.append(path)
             shelf.stored.update(values)
             shelf.size += sum(map(len, pieces))
         self._ahead.append(self._thread.submit(self._put, path.name, pieces, listed=shelf is None))
         self.bytes_written += sum(map(len, pieces))
+
+    def _shared(self, key: int) -> Path:
+        return self.path.parent / schema.WEIGHTS_FOLDER / schema.shared_file(key)
+
+    def has_shared(self, key: int) -> bool:
+        return self._shared(key).exists()
+
+    def share(self, key: int, values: Callable[[], np.ndarray]) -> int:
+        """Store a weight for the whole run, unless another process is doing so. Returns the bytes written."""
+        path = self._shared(key)
+        path.parent.mkdir(exist_ok=True)
+        claim = path.with_suffix(".claim")
+        try:
+            claim.touch(exist_ok=False)
+        except FileExistsError:
+            return 0
+        try:
+            pieces = () if path.exists() else _safetensors({f"{key:016x}": values()}, {})
+            if pieces:
+                write_whole(path, pieces, quick=True)
+        finally:
+            claim.unlink()
+        return sum(map(len, pieces))
 
     def clear(self, shelf: Shelf) -> None:
         self._catch_up()

@@ -1,18 +1,24 @@
 """Compare the judged pairs site by site, and add up the outcome."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from paritycheck.dump.reader import Stored
+from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.distances import combine, measure
 from paritycheck.pairing.sites.groups import Group
 from paritycheck.pairing.sites.plan import Plan
 from paritycheck.progress import Progress
 from paritycheck.result import Difference, Site, Tensors
 from paritycheck.run.rows import Pair
+
+# The pairs whose kept tokens are read for the sites' distances.
+_SAMPLED_PAIRS = 4
 
 
 @dataclass
@@ -24,6 +30,7 @@ class _SiteCount:
     shape_mismatches: int = 0
     steps: dict[int, list[int]] = field(default_factory=lambda: defaultdict(lambda: [0, 0]))
     difference: Difference | None = None
+    distance: float | None = None
 
 
 class Tally:
@@ -45,6 +52,11 @@ class Tally:
     def measure(self, site: str, left: np.ndarray, right: np.ndarray) -> None:
         count, difference = self._counts[site], measure(left, right)
         count.difference = difference if count.difference is None else combine(count.difference, difference)
+        self.add_distance(site, left, right)
+
+    def add_distance(self, site: str, left: np.ndarray, right: np.ndarray) -> None:
+        if math.isfinite(distance := relative_distance(left, right)):
+            self._counts[site].distance = max(distance, self._counts[site].distance or 0.0)
 
     def sites(self) -> tuple[Site, ...]:
         return tuple(
@@ -58,6 +70,7 @@ class Tally:
                 shapes=(count.example[0].shape, count.example[1].shape),
                 steps=tuple((step, compared, exact) for step, (compared, exact) in sorted(count.steps.items())),
                 difference=count.difference,
+                distance=count.distance,
                 mixed_dtypes=count.mixed_dtypes,
             )
             for site, count in self._counts.items()
@@ -86,7 +99,17 @@ def tally_groups(groups: Sequence[Group], progress: Progress) -> Tally:
             if (values := group.plan.values(pair, index)) is not None and values[0].shape == values[1].shape:
                 tally.measure(group.plan.sites[index], *values)
         progress("measuring", done, len(unequal))
+    sampled = ((group, pair) for group, pair in unequal if _is_sampled(pair))
+    for group, pair in islice(sampled, _SAMPLED_PAIRS):
+        for index in np.flatnonzero(~group.equal & group.plan.same_shape & ~group.plan.at_boundary).tolist():
+            left, right = (tensor.tokens() for tensor in group.plan.tensors(pair, index))
+            if left and right and left.grid == right.grid:
+                tally.add_distance(group.plan.sites[index], left.values, right.values)
     return tally
+
+
+def _is_sampled(pair: Pair) -> bool:
+    return all(f"{row.key:016x}" in row.event.folder.sampled_keys for row in pair)
 
 
 def _count(tally: Tally, plan: Plan, groups: list[Group]) -> None:

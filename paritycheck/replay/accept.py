@@ -12,12 +12,12 @@ from paritycheck.progress import Progress
 from paritycheck.replay import wording
 from paritycheck.replay.exact import UNLIKE, exact_findings
 from paritycheck.replay.readings import Reading
-from paritycheck.replay.rows import Replays, replay_rows
+from paritycheck.replay.rows import Means, Replays, replay_rows
 from paritycheck.replay.steps import step_outcomes
+from paritycheck.replay.weights import Weights
 from paritycheck.result import Facts, Finding
 from paritycheck.result.acceptance import ROUNDING, Acceptance
-from paritycheck.result.entry import BEFORE_THE_DIT, Effect, Entry, cause_of_tensors, doubt
-from paritycheck.rules.coverage import not_replayed
+from paritycheck.result.entry import BEFORE_THE_DIT, Effect, Entry, cause_of_tensors
 
 # The causes that a replay cannot follow. At their own sites its faults are theirs.
 _UNREPLAYED = ("randomness", "stale-cache", "token-order")
@@ -33,10 +33,13 @@ def look_behind(
         return [*entries], Acceptance(kinds=policy.config.accept)
     groups = [group for group in case.judgement.matching.groups if not group.equal.all()]
     waived = {entry.site for entry in entries if entry.scope == "site" and entry.effect == "waived" and entry.site}
-    exact = list(exact_findings(case, groups, kinds))
+    recorded = [row.event.layout.checkpoint for group in groups for row in group.pairs[0].recorded]
+    weights = Weights(policy.weights, recorded)
+    exact = list(exact_findings(case, groups, kinds, weights))
     unlike = {finding.site for finding in exact if finding.cause in UNLIKE}
     within = any(not (sites.is_input(site) or sites.is_step(site)) for site in failing)
-    replays = replay_rows(groups, unlike, kinds, policy.model, case.capture, progress) if within else Replays()
+    means = Means(kinds, policy.model, weights, policy.device, tuple(case.run.dumps))
+    replays = replay_rows(groups, unlike, means, progress) if within else Replays()
     doubts = [*replays.doubts, *wording.doubts([one for one in replays.readings if one.owner not in waived])]
     in_steps: list[Finding] = []
     for outcome in step_outcomes(case, case.judgement.judged_steps, waived):
@@ -48,10 +51,10 @@ def look_behind(
     known = [entry.finding for entry in entries if entry.scope == "tensors" and entry.finding]
     stated = [entry.finding for entry in entries if entry.scope == "rows" and entry.finding]
     more = _merged(_besides([*known, *stated], [*exact, *in_steps]))
-    causes = [
-        _ruled_cause(finding, waived, bool(doubts))
-        for finding in _settled(case, [*known, *more], replays, kinds, facts.coverage.one_sided)
-    ]
+    found = _settled(case, [*known, *more], replays, kinds, facts.coverage.one_sided)
+    if not any(_ruled_cause(one, waived, False).effect == "fault" and not one.may_be_rounding for one in found):
+        doubts += [*replays.of_other_rows, *wording.knock_ons(replays.readings)]
+    causes = [_ruled_cause(finding, waived, bool(doubts)) for finding in found]
     blamed: dict[Effect, set[str]] = defaultdict(set)
     for entry in causes:
         blamed[entry.effect].update(entry.finding.all_sites if entry.finding else ())
@@ -65,12 +68,18 @@ def look_behind(
         rows_replayed=replays.rows,
         rows_without_values=replays.without_values,
         envelope=replays.envelope or None,
+        sensitivity_without_values=replays.sensitivity,
         dtype=replays.dtype,
         accuracy=wording.accuracy(replays.readings),
         sensitivity=wording.sensitivity(replays.readings),
         within_parents=wording.within_parents(replays.readings),
     )
-    return [*before, *causes, *after, *(doubt(not_replayed.RULE.id, text) for text in doubts)], acceptance
+    return [
+        *before,
+        *causes,
+        *after,
+        *(doubt.entry(case) for doubt in {one.text: one for one in doubts}.values()),
+    ], acceptance
 
 
 def _ruled_cause(finding: Finding, waived: set[str], in_doubt: bool) -> Entry:
@@ -94,24 +103,55 @@ def _settled(
     case: Case, known: Sequence[Finding], replays: Replays, kinds: Collection[str], one_sided: Sequence[Sequence[str]]
 ) -> list[Finding]:
     """The known findings with the replay's, in the order of execution, and marked where they are accepted."""
-    firm = [finding for finding in known if not finding.may_be_rounding]
-    explained = {site for one in firm if one.cause not in kinds or one.cause in _UNREPLAYED for site in one.all_sites}
+    firm = _with_quantized(case, [finding for finding in known if not finding.may_be_rounding], replays.readings)
+    firm = [one for finding in firm for one in _placed(finding, replays.readings)]
+    explained = {site for one in firm if _explains_faults(one, kinds) for site in one.all_sites}
     skipped = [site for one in firm if one.cause == "skipped" for site in one.all_sites]
     readings = [reading for reading in replays.readings if not _covers(reading, skipped)]
     faults = _merged(fault for fault in wording.faults(case, readings) if fault.site not in explained)
     faulty = {site for fault in faults for site in fault.all_sites}
+    quantized = {reading.owner for reading in replays.readings if reading.quantized}
     # The replay's word on a module stands in for a guess from its digests.
-    settled = ROUNDING in kinds and bool(replays.rows) and not replays.doubts
+    settled = ROUNDING in kinds and bool(replays.rows) and not (replays.doubts or replays.of_other_rows)
     guesses = [
         replace(finding, accepted=finding.cause in kinds or ROUNDING in kinds)
         for finding in known
-        if finding.may_be_rounding and finding.site not in faulty and not (settled and finding.cause == "unknown")
+        if finding.may_be_rounding
+        and finding.site not in faulty | quantized
+        and not (settled and finding.cause == "unknown")
     ]
     if settled and not faults:
         # A mask that one side alone is given was suspected, and the other side has computed the same without it.
         firm = [one for one in firm if not (one.cause == "padding" and one.site in (*one_sided[0], *one_sided[1]))]
     ordered = [*(one for one in firm if not _after_the_dit(one)), *faults, *filter(_after_the_dit, firm)]
     return [*(replace(finding, accepted=finding.cause in kinds) for finding in ordered), *guesses]
+
+
+def _placed(finding: Finding, readings: Sequence[Reading]) -> list[Finding]:
+    """Without values, a call's random draws are blamed on its first unequal module. The replay shows where they are."""
+    if (finding.cause, finding.confidence) != ("randomness", "likely") or not readings:
+        return [finding]
+    faulty = [reading.owner for reading in readings if reading.sizes.excess and not reading.knock_on]
+    places = tuple(site for site in finding.all_sites if site in faulty) or tuple(faulty[:1])
+    return [replace(finding, site=places[0] or finding.site, sites=places)] if places else []
+
+
+def _explains_faults(finding: Finding, kinds: Collection[str]) -> bool:
+    """Whether a fault that the replay finds at this finding's sites is the finding itself."""
+    return finding.cause in _UNREPLAYED or finding.cause not in (*kinds, "quantized")
+
+
+def _with_quantized(case: Case, firm: Sequence[Finding], readings: Sequence[Reading]) -> list[Finding]:
+    """The layers whose quantization the replay has reproduced take the place of what their weights' digests said."""
+    shown = {reading.owner for reading in readings if reading.quantized and reading.quantized.of_weights}
+    kept = []
+    for finding in firm:
+        if finding.cause in ("quantized", "weight-value", "weight-cast") and shown.intersection(finding.all_sites):
+            rest = tuple(site for site in finding.all_sites if site not in shown)
+            kept += [replace(finding, site=rest[0], sites=rest)] if rest else []
+        else:
+            kept.append(finding)
+    return [*kept, *wording.quantized(case, readings)]
 
 
 def _covers(reading: Reading, skipped: Sequence[str]) -> bool:

@@ -14,20 +14,21 @@ from paritycheck.dump import sites
 from paritycheck.explain.causes import explain
 from paritycheck.explain.rows import examine_row
 from paritycheck.measure.case import Case
-from paritycheck.measure.modules.adapters import state_of, update, weight_values
+from paritycheck.measure.modules.adapters import state_of, update
 from paritycheck.measure.modules.roots import MODEL, unequal_inputs
 from paritycheck.measure.modules.symptoms import UnequalInput
 from paritycheck.measure.modules.views import ModulePair, View
 from paritycheck.measure.modules.weights import differing, same_source
 from paritycheck.numerics.dtypes import epsilon, widen
 from paritycheck.pairing.sites.groups import Group
+from paritycheck.replay.weights import Weights
 from paritycheck.result import Finding
 
 # The causes under which a side's module has other weights or settings, and must be replayed on its own.
 UNLIKE: tuple[str, ...] = ("weight-cast", "weight-value", "lora-merge", "lora-missing", "lora-scale", "kernel")
 
 
-def exact_findings(case: Case, groups: Sequence[Group], kinds: Collection[str]) -> Iterator[Finding]:
+def exact_findings(case: Case, groups: Sequence[Group], kinds: Collection[str], weights: Weights) -> Iterator[Finding]:
     """One for each module, input and kind of row; the caller merges them."""
     alike: dict[tuple, list[Group]] = {}
     for group in groups:
@@ -43,7 +44,7 @@ def exact_findings(case: Case, groups: Sequence[Group], kinds: Collection[str]) 
             if not finding.may_be_rounding:
                 yield finding
             if finding.cause in kinds and finding.cause in UNLIKE and finding.site in view.units:
-                yield from _other_weights(case, view.units[finding.site], finding.cause)
+                yield from _other_weights(case, view.units[finding.site], finding.cause, weights)
         for index in unequal_inputs(view) if any(kind != "rounding" for kind in kinds) else ():
             for pair in (pair for group in found for pair in group.pairs):
                 key = (view.plan.sites[index], *(one.digest for one in view.plan.tensors(pair, index)))
@@ -54,7 +55,7 @@ def exact_findings(case: Case, groups: Sequence[Group], kinds: Collection[str]) 
                     yield from filter(None, [explain(case, UnequalInput(other, index))])
 
 
-def _other_weights(case: Case, unit: ModulePair, accepted: str) -> Iterator[Finding]:
+def _other_weights(case: Case, unit: ModulePair, accepted: str, weights: Weights) -> Iterator[Finding]:
     """The weights of a module whose first cause is accepted, where that cause does not account for them."""
     for name in differing(unit, unit.left.weights):
         a, b = unit.left.weights[name].facts, unit.right.weights[name].facts
@@ -67,7 +68,7 @@ def _other_weights(case: Case, unit: ModulePair, accepted: str) -> Iterator[Find
         merged = name == "weight" and (
             accepted == "lora-merge" or "merged" in (state_of(unit.left), state_of(unit.right))
         )
-        if merged and _is_merge(unit) is not False:
+        if merged and _is_merge(unit, weights) is not False:
             continue
         what = "is not the base weight plus the adapter, rounded" if merged else "differs, and no cast explains it"
         yield Finding(
@@ -79,13 +80,13 @@ def _other_weights(case: Case, unit: ModulePair, accepted: str) -> Iterator[Find
         )
 
 
-def _is_merge(unit: ModulePair) -> bool | None:
+def _is_merge(unit: ModulePair, weights: Weights) -> bool | None:
     """Whether both sides' weights come to the same once each active adapter is added. None without their values."""
     totals, allowed = [], 0.0
     halves = unit.left, unit.right
     step = max(epsilon(half.row.record.autocast or half.weights["weight"].facts.dtype) for half in halves)
     for half in halves:
-        weight = weight_values(half, "weight")
+        weight = weights.find(half.weights["weight"].tensor, f"{unit.path}.weight")
         delta = update(half) if state_of(half) == "active" else np.zeros(())
         if weight is None or delta is None or delta.shape not in ((), weight.shape):
             return None

@@ -15,8 +15,10 @@ OVERALL_LIMIT, LOCAL_LIMIT = 2.0, 3.0
 BIAS_FLOOR, STANDARD_ERRORS = 0.15, 6.0
 # A factor that a whole token or channel shares, such as a norm's, may itself have been rounded two or three times.
 SHARED_FACTOR = 1.25
+# The share of the drift in unforced tokens that may show as a slope, since they drift alike.
+DRIFT_SLOPE = 0.25
 
-Test = Literal["size", "bias", "token", "channel", "element", "finite", "integer"]
+Test = Literal["size", "bias", "token", "channel", "element", "norm", "finite", "integer"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +44,24 @@ class Sizes:
     errors: tuple[float, float] = (0.0, 0.0)
     # The smallest error in scale that would have been a fault.
     smallest: float = 0.0
+    # The same for one token's scale, where only its norm was kept.
+    smallest_in_a_token: float = 0.0
     # The highest share of a limit that any test reached.
     reach: float = 0.0
     excess: Excess | None = None
     # Neither side computes what the rebuilt model does, and they do not depart from it alike.
     unlike_the_model: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantized:
+    """A linear layer whose error on the right side is that of quantized operands."""
+
+    # Such as "fp8 weights and fp8 activations".
+    scheme: str
+    # As a share of the values.
+    size: float
+    of_weights: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,3 +80,8 @@ class Reading:
     skipped: str | None = None
     # An argument of a few elements, such as a timestep, that one side rounded: its site and each side's value.
     rounded_scalar: tuple[str, float, float] | None = None
+    quantized: Quantized | None = None
+    # An earlier fault, in tokens that were not kept, may be all that the excess shows.
+    knock_on: bool = False
+    # For a row that was judged by its sketches alone, its step.
+    step: int | None = None

@@ -14,11 +14,8 @@ from paritycheck.measure.modules.views import Half, View
 from paritycheck.measure.modules.weights import used_as
 from paritycheck.numerics.devices import Product, reduced_products
 from paritycheck.numerics.dtypes import epsilon
+from paritycheck.replay.weights import Weights
 from paritycheck.run.rows import DumpRow
-
-
-class NotReplayable(Exception):
-    """The message says why, and what would settle it."""
 
 
 class ValuesMissing(Exception):
@@ -66,16 +63,24 @@ class Script:
         return self.row.event.layout
 
 
-def script_of(view: View, unlike: Collection[str], kinds: Collection[str]) -> Script:
-    """Both sides are replayed on the trainer's weights, except at the modules that are known to be `unlike`."""
+def script_of(view: View, unlike: Collection[str], kinds: Collection[str], weights: Weights) -> Script:
+    """Both sides are replayed on the trainer's weights, except at the modules that are known to be `unlike`.
+
+    Where the right side's own are nowhere to be had, as after a merge, the trainer's stand in: that excuses nothing.
+    """
     ours = {path: _part(unit.left) for path, unit in view.units.items() if unit.left.module}
     theirs = {path: _part(view.units[path].right) for path in unlike if path in ours and _stands_in(view, path)}
+    theirs = {
+        path: part
+        for path, part in theirs.items()
+        if all(
+            held.kept or weights.find(held, f"{path}.{name}") is not None for name, (held, _) in part.weights.items()
+        )
+    }
     rows = view.pair.left, view.pair.right
     dtype = max(map(_precision, rows), key=epsilon)
     reduced = reduced_products(*(row.event.layout.flags for row in rows)) if dtype == "float32" else {}
     return Script(view, _points(view), (ours, ours | theirs), dtype, reduced, "compute-dtype" in kinds)
-    dtypes = [_precision(row) for row in view.pair]
-    return Script(view, _points(view), (ours, ours | theirs), max(dtypes, key=epsilon), "compute-dtype" in kinds)
 
 
 def _part(half: Half) -> Part:

@@ -13,6 +13,7 @@ from paritycheck.numerics.casts import least_squares, relative_distance
 from paritycheck.numerics.dtypes import epsilon, same_bits, widen
 from paritycheck.numerics.guidance import fit, formulas
 from paritycheck.pairing.steps import StepPair
+from paritycheck.replay.doubts import Doubt, thinned
 from paritycheck.replay.readings import BIAS_FLOOR, STANDARD_ERRORS
 from paritycheck.result import Finding
 from paritycheck.rules.step.cfg import GUIDANCE_FIX
@@ -25,8 +26,7 @@ _RESIDUE_RATIO = 4.0
 _TOKEN = 32
 
 
-def step_outcomes(case: Case, steps: Sequence[StepPair], waived: Collection[str]) -> Iterator[Finding | str]:
-    """Findings, and doubts as text."""
+def step_outcomes(case: Case, steps: Sequence[StepPair], waived: Collection[str]) -> Iterator[Finding | Doubt]:
     for step in steps:
         for site in (site for site in step.unequal if site not in waived):
             if site == GUIDED:
@@ -37,26 +37,25 @@ def step_outcomes(case: Case, steps: Sequence[StepPair], waived: Collection[str]
                 follows = site == STD and SIGMAS in step.unequal
                 outcome = None if follows else explain(case, UnequalStep(step, site, True)) or _unknown(site)
             else:
-                outcome = f"The tapped tensor {site} differs and cannot be replayed. Waive it, or remove the tap"
+                outcome = Doubt(f"The tapped tensor {site} differs and cannot be replayed. Waive it, or remove the tap")
             if outcome is not None:
                 yield outcome
 
 
 def _unknown(site: str) -> Finding:
     summary = "It differs, and does not follow from the DiT's output."
-    return Finding(
-        cause="unknown", site=site, confidence="likely", summary=summary, fix="Give both steps the same value."
-    )
+    title, fix = "another value in the step", "Give both steps the same value."
+    return Finding(cause="unknown", title=title, site=site, confidence="likely", summary=summary, fix=fix)
 
 
-def _guided(case: Case, step: StepPair) -> Finding | str | None:
+def _guided(case: Case, step: StepPair) -> Finding | Doubt | None:
     guided = step.values(GUIDED)
     pairs = {tuple(pair.right.input_digests().values()): pair for pair in step.pairs}.values()
     outputs = [[row.values(OUTPUT) for row in rows] for rows in zip(*((p.left, p.right) for p in pairs), strict=True)]
     if guided is None or any(one is None for side in outputs for one in side):
-        return f"The values of {GUIDED} were not kept in every step. Capture again with a larger --budget"
+        return thinned(f"The budget left out the values of {GUIDED} in some steps", tuple(case.run.dumps))
     branches = [[one for one in side if one is not None] for side in outputs]
-    doubt = (
+    doubt = Doubt(
         f"{GUIDED} differs, and on neither side is it a combination of the DiT's outputs, so its formula could not "
         "be checked. Tap a step function that takes the guided output as it is, or waive that site"
     )
@@ -131,12 +130,12 @@ def _cfg(summary: str, confirmed: bool) -> Finding:
     )
 
 
-def _mean(case: Case, step: StepPair) -> Finding | str | None:
+def _mean(case: Case, step: StepPair) -> Finding | Doubt | None:
     """A step's mean is a weighted sum of the latent and the guided output. One side's weights must give the other's."""
     if not {SAMPLE, GUIDED} & {*step.unequal}:
         return explain(case, UnequalStep(step, MEAN, True)) or _unknown(MEAN)
     sample, guided, mean = (step.values(site) for site in (SAMPLE, GUIDED, MEAN))
-    doubt = (
+    doubt = Doubt(
         f"{MEAN} differs, and could not be worked out from {SAMPLE} and {GUIDED} on either side. "
         "Tap those two as well, or waive that site"
     )

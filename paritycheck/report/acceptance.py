@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from paritycheck.numerics.dtypes import epsilon, short
+from paritycheck.private import shell_line
 from paritycheck.result import Result
-from paritycheck.result.acceptance import ROUNDING, Acceptance
+from paritycheck.result.acceptance import ROUNDING, Acceptance, Sensitivity
 from paritycheck.words import counted
 
 NAMED = 3
@@ -27,10 +28,13 @@ def acceptance_line(result: Result) -> str | None:
     if not unequal:
         return f"Accepted: {kinds}."
     line = f"Accepted: {kinds}. Nothing else was found in the {counted(unequal, 'unequal tensor')}"
+    if not acceptance.rows_replayed:
+        return f"{line}."
+    rows = [(f"{counted(acceptance.rows_replayed, 'row')} replayed", acceptance.sensitivity)]
     if acceptance.rows_without_values:
-        others = f"{acceptance.rows_without_values} without values judged by their output"
-        return f"{line} ({counted(acceptance.rows_replayed, 'row')} replayed, and {others})."
-    return line + (f" ({counted(acceptance.rows_replayed, 'row')} replayed)." if acceptance.rows_replayed else ".")
+        rows.append((f"{acceptance.rows_without_values} held against them", acceptance.sensitivity_without_values))
+    parts = (words + (f", where a fault of {_percent(seen.worst)} would show" if seen else "") for words, seen in rows)
+    return f"{line}: {'; '.join(parts)}."
 
 
 def rounding_hint(result: Result) -> str | None:
@@ -39,8 +43,8 @@ def rounding_hint(result: Result) -> str | None:
     asked = result.acceptance is not None and ROUNDING in result.acceptance.kinds
     if asked or not standing or not all(one.is_rounding for one in standing):
         return None
-    dump = "dump with --values sample and " * any(finding.capture for finding in standing)
-    return f"This may be only rounding, or hide a fault. To find out, {dump}compare with --accept rounding."
+    command = shell_line(["paritycheck", "compare", *result.paths, "--accept", ROUNDING])
+    return f"This may be only rounding, or hide a fault. No new capture is needed to find out: {command}"
 
 
 def replay_lines(result: Result) -> Iterator[str]:
@@ -48,17 +52,18 @@ def replay_lines(result: Result) -> Iterator[str]:
     if acceptance is None or acceptance.dtype is None:
         return
     yield f"{counted(acceptance.rows_replayed, 'row')} replayed in high precision, module by module."
+    others = counted(acceptance.rows_without_values, "other row")
     if (seen := acceptance.sensitivity) is not None:
-        yield (
-            f"The smallest fault that it could have seen: {_percent(seen.typical)} in the scale of a typical tensor, "
-            f"and {_percent(seen.worst)} at the least sensitive, {seen.worst_site}."
-        )
+        where = " in those rows" * bool(acceptance.rows_without_values)
+        yield f"The smallest fault that it could have seen{where}: {_sizes(seen)}."
+        if seen.in_a_token is not None:
+            yield f"In a token that was not kept whole, it would see {_percent(seen.in_a_token)} of the norm."
     if acceptance.envelope is not None:
-        yield (
-            f"In {counted(acceptance.rows_without_values, 'row')} without values, a fault of their own is seen only "
-            f"if it changes which modules run, or moves the output by {_percent(acceptance.envelope)}. "
-            "With --values all, every row is replayed."
-        )
+        if (seen := acceptance.sensitivity_without_values) is not None:
+            limit = f"from {_sizes(seen)}"
+        else:
+            limit = f"if it changes which modules run, or moves the output by {_percent(acceptance.envelope)}"
+        yield f"A fault that only one of the {others} has is seen {limit}. With --values all, every row is replayed."
     yield from _within_parents(acceptance)
     if (gap := result.log_prob) is not None:
         what = "The accepted differences" if result.verdict == "equivalent" else "The differences"
@@ -70,6 +75,13 @@ def replay_lines(result: Result) -> Iterator[str]:
             yield f"{what} move a log-prob by {gap.model_error:.1e}. {whole}"
     if acceptance.accuracy:
         yield f"Each side's own error, in units of {short(acceptance.dtype)}'s roundoff; one rounding is 0.4:"
+
+
+def _sizes(seen: Sensitivity) -> str:
+    return (
+        f"{_percent(seen.typical)} in the scale of a typical tensor, "
+        f"and {_percent(seen.worst)} at the least sensitive, {seen.worst_site}"
+    )
 
 
 def _within_parents(acceptance: Acceptance) -> Iterator[str]:

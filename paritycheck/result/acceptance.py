@@ -25,6 +25,8 @@ class Sensitivity:
     typical: float
     worst: float
     worst_site: str
+    # Where only some tokens were kept: the typical error in the norm of one of the others that would have been one.
+    in_a_token: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class Acceptance:
     # Unequal rows that were held against the replayed ones, and the share of its norm by which their output may differ.
     rows_without_values: int = 0
     envelope: float | None = None
+    # The same as `sensitivity`, for a fault that only such a row has. None where the dump has no sketches.
+    sensitivity_without_values: Sensitivity | None = None
     # The precision whose rounding was allowed for.
     dtype: str | None = None
     accuracy: tuple[Accuracy, ...] = ()

@@ -183,7 +183,7 @@ def test_a_dump_is_not_compared_with_a_copy_or_a_part_of_itself(tmp_path):
 
 @pytest.mark.parametrize("fault", [None, "cond_roll"])
 def test_a_spent_budget_excuses_no_captured_row(tmp_path, fault):
-    result = run(tmp_path, cfg=None, epochs=6, fault=fault, when="i>0", capture={"budget": 400_000})
+    result = run(tmp_path, cfg=None, epochs=6, fault=fault, when="i>0", capture={"budget": 1_000_000})
     assert (result.verdict, result.rows.left_out) == ("mismatch" if fault else "parity", 0)
     assert "where the budget stopped the capture" in result.stopped
     assert any(warning.startswith("budget: Capture stopped before the run did") for warning in result.warnings)

@@ -52,7 +52,7 @@ def draw(seed):
     }
     options |= {name: chance.random() < 0.3 for name in ("shuffle", "recompute", "evalpass", "dup", "same_noise")}
     if chance.random() < 0.25:
-        options["capture"] = {"budget": pick([400_000, 600_000, 900_000])}
+        options["capture"] = {"budget": pick([1_000_000, 1_500_000, 2_200_000])}
     if chance.random() < 0.55:
         faults = DIT_FAULTS + STEP_FAULTS + CFG_FAULTS * bool(options["cfg"])
         options["fault"] = pick([fault for fault in faults if split or fault != "weights"])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from diffusers import SD3Transformer2DModel
 from peft import LoraConfig, inject_adapter_in_model
+from safetensors.torch import save_file
 
 import paritycheck
 from tests.replay.kernels import KERNELS, with_outliers
@@ -46,6 +47,14 @@ def make_dit(seed, dtype, blocks=2, outliers=False):
     return dit
 
 
+def save_checkpoint(dit, folder):
+    """As if the model had been loaded from there."""
+    weights = {name.replace(".base_layer", ""): one for name, one in dit.state_dict().items() if "lora_" not in name}
+    folder.mkdir(parents=True)
+    save_file(weights, folder / "model.safetensors")
+    dit.register_to_config(_name_or_path=str(folder))
+
+
 @dataclass
 class Side:
     dit: torch.nn.Module
@@ -78,14 +87,16 @@ class Lab:
         for name in kernels:
             KERNELS[name](self.rollout.dit)
 
-    def run(self, out, steps=1, values="all", **options):
+    def run(self, out, steps=1, **options):
+        """A default dump, unless the options say otherwise. The base weights are in a checkpoint beside it."""
+        self.checkpoint = out.with_name(f"{out.name}-checkpoint")
+        save_checkpoint(self.train.dit, self.checkpoint)
+        self.rollout.dit.register_to_config(_name_or_path=str(self.checkpoint))
         torch.manual_seed(self.seed)
         conds = {"encoder_hidden_states": torch.randn(2, 8, 32), "pooled_projections": torch.randn(2, 32)}
         conds = {name: one.to(self.dtype) for name, one in conds.items()}
         latents = [torch.randn(1, 16, 12, 12)]
-        paritycheck.attach(
-            self.rollout.dit, out, side="rollout", values=values, taps=[f"{__name__}:sde_step"], **options
-        )
+        paritycheck.attach(self.rollout.dit, out, side="rollout", taps=[f"{__name__}:sde_step"], **options)
         paritycheck.attach(self.train.dit, side="train")
         try:
             for side in (self.rollout, self.train):
@@ -107,7 +118,7 @@ class Lab:
 
 def run_both(out, train, rollout, inputs, **options):
     """One call of any model on each side."""
-    paritycheck.attach(rollout, out, side="rollout", **{"values": "all"} | options)
+    paritycheck.attach(rollout, out, side="rollout", **{"values": "sample"} | options)
     paritycheck.attach(train, side="train")
     try:
         with torch.no_grad():

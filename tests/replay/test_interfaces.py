@@ -16,19 +16,24 @@ from tests.support import ROOT, cli, pair, write
 
 @pytest.fixture(scope="module")
 def dump(tmp_path_factory):
-    return Lab(*USUAL, blocks=1).run(tmp_path_factory.mktemp("rounding"))
+    return Lab(*USUAL, blocks=1).run(tmp_path_factory.mktemp("rounding") / "dump")
 
 
 def test_without_the_flag_it_is_a_mismatch_that_points_to_it(dump):
     outcome = cli("compare", dump)
-    assert (outcome.code, "compare with --accept rounding" in outcome.text) == (1, True)
+    assert (outcome.code, f"paritycheckcompare{dump}--acceptrounding" in "".join(outcome.out.split())) == (1, True)
     assert "[[waivers]]" not in outcome.out
 
 
 def test_every_report_shows_what_was_accepted(dump, tmp_path):
     files = {kind: tmp_path / kind for kind in ("json", "markdown", "junit", "html")}
     outcome = cli(
-        "compare", dump, "--accept", "rounding", *(word for kind in files for word in (f"--{kind}", files[kind]))
+        "compare",
+        dump,
+        "--accept",
+        "rounding",
+        "--verbose",
+        *(word for kind in files for word in (f"--{kind}", files[kind])),
     )
     assert (outcome.code, outcome.out.split()[0]) == (0, "EQUIVALENT")
     for text in (outcome.out, *(files[kind].read_text() for kind in ("markdown", "junit", "html"))):

@@ -95,39 +95,9 @@ def test_code_that_both_sides_add_to_the_model_must_be_the_same(tmp_path, other,
     assert lab.judge(tmp_path).verdict == verdict
 
 
-def test_digests_alone_are_inconclusive_and_the_capture_is_named(tmp_path):
-    result = Lab(*USUAL, blocks=1).judge(tmp_path, values="boundary")
-    assert (result.verdict, "paritycheck dump --values sample" in result.doubts[0]) == ("inconclusive", True)
-
-
 def test_blocks_that_were_not_recorded_are_inconclusive(tmp_path):
     result = Lab(*USUAL, blocks=3).judge(tmp_path, sites=["pos_embed", "proj_out"])
     assert (result.verdict, "without --sites" in result.doubts[0]) == ("inconclusive", True)
-
-
-def sampled(out, fault=None):
-    """Most steps are left without values."""
-    lab = Lab(*USUAL, blocks=1)
-    lab.rollout.before = fault and (lambda step, inputs: fault(step, lab.rollout.dit))
-    with mock.patch("paritycheck.hooks.capture.sample._MOST_LATENTS", 2):
-        return lab.judge(out, steps=4, values="sample")
-
-
-def test_a_sample_of_rows_is_enough(tmp_path):
-    result = sampled(tmp_path)
-    replayed, others = result.acceptance.rows_replayed, result.acceptance.rows_without_values
-    assert (result.verdict, replayed + others, 0 < replayed <= others) == ("equivalent", 8, True)
-
-
-@pytest.mark.parametrize("faulty_step", range(4))
-def test_a_row_without_values_may_not_stand_out(tmp_path, faulty_step):
-    hooks = []
-
-    def fault(step, dit):
-        hooks.append(gain("proj_out", 1.1)(dit)) if step == faulty_step else [hook.remove() for hook in hooks]
-
-    result = sampled(tmp_path, fault)
-    assert result.verdict == "mismatch" or (result.verdict == "inconclusive" and "--values all" in result.doubts[0])
 
 
 def transformer(name, pretrained, implementation, dtype):

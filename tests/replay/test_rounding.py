@@ -93,7 +93,7 @@ def scaled(index):
 
 
 def noisy(x):
-    return (x * (1 + 0.01 * torch.randn(x.shape))).to(x.dtype)
+    return (x * (1 + 0.01 * torch.randn(x.shape, generator=torch.Generator().manual_seed(0)))).to(x.dtype)
 
 
 def truncated(linear, x):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from paritycheck.errors import InputError
 
 DEFAULT_BUDGET = 8 << 30
-# At real size, the weights and a single sampled row would fill the usual one.
+# At real size, the weights would fill the usual one.
 SAMPLE_BUDGET = 64 << 30
 _MOST = 1_000_000
 # Those of `model.view`, which start-up must not import.
@@ -30,7 +30,7 @@ class Settings:
     sites: tuple[str, ...] = ()
     # The share of rows to keep.
     rows: float = 1.0
-    # Bytes, for all the processes of one host together.
+    # Bytes, for all the processes of a run together.
     budget: int = DEFAULT_BUDGET
     # Globs of the module paths whose operators are recorded.
     ops: tuple[str, ...] = ()

@@ -1,8 +1,8 @@
-"""`--values sample`: the few rows that keep the values of every site.
+"""The few rows that keep whole tokens at every site, for the replay.
 
 A sampler cannot know which steps will be trained, so each side keeps the rows with the lowest keys at every timestep.
 A row that the sampler keeps is then among the trainer's lowest too, in whatever order and batches it is trained.
-A lower key may come at any time, so each latent's values go to files of their own, to be deleted if it is displaced.
+A lower key may come at any time, so each latent's tokens go to files of their own, to be deleted if it is displaced.
 """
 
 from collections import Counter
@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 
 from paritycheck.dump.writer import Shelf, Writer
 
-_LATENTS_A_TIMESTEP = 3
-_FEWEST_LATENTS, _MOST_LATENTS = 2, 96
+_LATENTS_A_TIMESTEP, _MOST_LATENTS = 2, 96
 # With LoRA, the first weights leave the adapter's arithmetic untried. A trainer may take several updates to a sync.
 _SAMPLER_VERSIONS, _TRAINER_VERSIONS = 2, 5
 # The model, its version and the timestep; then the latent's key.
@@ -22,8 +21,6 @@ _Entry = tuple[tuple[object, int, float], int]
 @dataclass
 class Sample:
     writer: Writer
-    # The bytes that the chosen rows may take together.
-    allowance: int
     _versions: dict[object, list[object]] = field(default_factory=dict)
     _shelves: dict[_Entry, Shelf] = field(default_factory=dict)
     _largest: int = 0
@@ -36,11 +33,11 @@ class Sample:
             seen.append(fingerprint)
         return seen.index(fingerprint) + adapted if fingerprint in seen else None
 
-    def choose(self, model: object, version: int, rows: Sequence[tuple[float, int]]) -> list[Shelf | None]:
-        """For each row's timestep and key, where its values go if it is chosen."""
+    def choose(self, model: object, version: int, rows: Sequence[tuple[float, int]], spare: int) -> list[Shelf | None]:
+        """For each row's timestep and key, where its tokens go if it is chosen. The sample may grow by `spare`."""
         entries = [((model, version, timestep), key) for timestep, key in rows]
         self._largest = max([self._largest, *(shelf.size for shelf in self._shelves.values())])
-        room = min(_MOST_LATENTS, max(_FEWEST_LATENTS, self.allowance // max(1, self._largest)))
+        room = min(_MOST_LATENTS, max(1, len(self._shelves) + spare // max(1, self._largest)))
         counts: Counter[object] = Counter()
         ranks = {}
         for entry in sorted({*self._shelves, *entries}, key=lambda entry: entry[1]):

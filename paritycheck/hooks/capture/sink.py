@@ -57,16 +57,16 @@ class Sink:
         try:
             self.process = describe(self.settings)
             self._begin_folder()
-            self.budget = Budget(Path(self.settings.out), self.process.host, self.settings.budget)
+            self.budget = Budget(Path(self.settings.out), self.process.host, self.settings.budget, self.settings.side)
         except OSError as error:
             raise_if_from_handler(error)
             self.stopped = True
             abandon(error_line(error), encode(self.settings))
 
     def _begin_folder(self) -> None:
-        """A folder needs no other: it has its own layouts, weights and values."""
+        """A folder needs no other process's: it has its own layouts and values."""
         self.writer = Writer(Path(self.settings.out), self.process)
-        self.sample = Sample(self.writer, self.settings.budget // 4)
+        self.sample = Sample(self.writer)
         # Layout ids by what they were made from, so that a layout is encoded once.
         self.layouts: dict[object, str] = {}
         self._charged = 0

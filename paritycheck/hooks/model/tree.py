@@ -18,6 +18,7 @@ from paritycheck.hooks.model.attributes import Attributes, settings_of
 from paritycheck.hooks.model.config import config_of
 from paritycheck.hooks.model.lora import lora_layer
 from paritycheck.hooks.model.probe import Probe
+from paritycheck.hooks.model.saving import checkpoint_of
 from paritycheck.hooks.model.sharding import below_fsdp1, gathers_alone
 from paritycheck.hooks.tensors.nested import qualified
 from paritycheck.hooks.tensors.signature import Signature, forward_signature
@@ -129,7 +130,7 @@ class Tree:
         }
         self._members = {*map(id, model.modules())}
         self.probe = Probe(list(model.modules()))
-        self.config = "" if settings.values == "boundary" else config_of(model)
+        self.config, self.checkpoint = config_of(model), checkpoint_of(model)
         self._version = object()
         self._described: dict[object, tuple[Module, ...]] = {}
         self._owners = [(node, node.base) for node in self.nodes[1:]]

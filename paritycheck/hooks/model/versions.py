@@ -1,5 +1,6 @@
 """Which version of the weights a call runs on. They are read once for each, and again only on a sign of change."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from paritycheck.hooks.capture.sink import Sink
@@ -30,6 +31,8 @@ class Weighed:
     """A model's weights as they were last read."""
 
     version: Version | None = None
+    # The signs and the request at which the sample was last asked about them, and its number for them.
+    sampled: tuple[object, int | None] | None = None
 
 
 def fingerprint(tree: Tree) -> object:
@@ -58,13 +61,18 @@ class Weighing:
         request: int | None,
         adapters: Adapters,
         compiled: bool,
-        keep: bool,
+        number: Callable[[], int | None] | None,
     ) -> None:
+        """`number` gives the sample's number for these weights, or None if it takes no rows of them."""
         self._sink, self._facts, self._last, self._tree = sink, facts, last, tree
-        self._request, self._adapters, self._keep = request, adapters, keep
+        self._request, self._adapters = request, adapters
         counted, on_host, self._on_device = tree.probe.look(queues)
         merged = [getattr(adapter.layer, "merged", None) for adapter in tree.adapted.values()]
         self._signs = (sink.writer, tree, sink.optimizer_steps, compiled, counted, on_host, merged)
+        if number and (last.sampled is None or last.sampled[0] != (self._signs, request)):
+            last.sampled = (self._signs, request), number()
+        self.sampled = last.sampled[1] if number and last.sampled else None
+        self._keep = keep = sink.settings.values == "all" or self.sampled is not None
         known = last.version
         # The probe cannot see offloaded weights, and no reading after the call could. Each request reads them all.
         self._offloaded = tree.placeholders() is not None
@@ -96,7 +104,7 @@ class Weighing:
 
     def _read_late(self, earlier: Reading | None) -> str:
         """A device has shown a change only now. Weights that FSDP has freed again are read by the next call."""
-        queues = Queues()
+        queues, self._last.sampled = Queues(), None
         late = Reading(self._sink, self._facts, self._tree, queues, self._keep)
         late.finish()
         queues.collect()

@@ -11,6 +11,7 @@ from paritycheck.dump.fingerprints import digest
 from paritycheck.dump.schema import Weight
 from paritycheck.hooks.capture.current import note
 from paritycheck.hooks.capture.sink import Sink
+from paritycheck.hooks.model.saving import Saving
 from paritycheck.hooks.model.sharding import as_seen, parameters_of
 from paritycheck.hooks.model.tree import Node, Tree
 from paritycheck.hooks.tensors import device
@@ -20,6 +21,7 @@ from paritycheck.hooks.tensors.nested import ancestry, dtype_name
 
 _HALVES = (torch.bfloat16, torch.float16)
 _MAX_FACTS = 1 << 15
+_NO_ROOM = "The byte budget left out some weights' values; their digests are kept. Raise it with --budget."
 # A weight's casts, its round trips, whether it is zero, and its unordered sum.
 Facts = tuple[dict[str, str], dict[str, str], bool, int | None]
 # Facts by digest and dtype, so that they are worked out once for each weight.
@@ -61,6 +63,9 @@ class Reading:
         self.base: dict[Node, Found] = {} if base is None else base
         self.factors: dict[Node, Found] = {}
         self.kept = Kept(sink)
+        # Under `--values all` a folder has every value itself. Otherwise a weight is stored once a run, if at all.
+        self._saving = Saving(sink, tree.checkpoint, self.kept) if keep and sink.settings.values != "all" else None
+        self._keep &= self._saving is None
         # It was not thorough, and met a new weight.
         self.lacking = False
         self._is_placeholder = tree.placeholders()
@@ -120,9 +125,16 @@ class Reading:
             for path, part in _parts(node, name, tensor.detach()):
                 place = names.owners.get(node.native, path), known_as
                 found.setdefault(place, None)
-                self._weigh(found, place, dense(part), name in node.base._buffers)
+                raw = self._weigh(found, place, whole := dense(part), name in node.base._buffers)
+                queued = device.hashes_on_device(whole)
+                if self._saving and (self._thorough or not queued):
+                    unsaved = known_as.startswith("lora_") or name in node.base._non_persistent_buffers_set
+                    key = None if queued else int(raw(), 16)
+                    if not self._saving.offer(".".join(filter(None, place)), whole, key, given.requires_grad, unsaved):
+                        note(_NO_ROOM)
 
-    def _weigh(self, found: Found, place: tuple[str, str], tensor: Tensor, buffer: bool) -> None:
+    def _weigh(self, found: Found, place: tuple[str, str], tensor: Tensor, buffer: bool) -> Callable[[], str]:
+        """Returns what gives its digest: at once on the host, and on a device once the queues are collected."""
         dtype, shape, size = tensor.dtype, tuple(tensor.shape), tensor.nbytes
         raw, known = self._digest(tensor), self._known
         facts: Callable[[], Facts] | None = None
@@ -167,6 +179,7 @@ class Reading:
             self._pending.append(fill)
         else:
             fill()
+        return raw
 
     def _digest(self, tensor: Tensor) -> Callable[[], str]:
         if device.hashes_on_device(tensor):
@@ -216,7 +229,7 @@ class Reading:
 
     def _keep_value(self, key: int, size: int, value: Callable[[], np.ndarray] | None) -> None:
         if size > self._room or (value is None and self._thorough):
-            note("The byte budget left out some weights' values; their digests are kept. Raise it with --budget.")
+            note(_NO_ROOM)
         elif value is None:
             self.lacking = True
         else:

@@ -102,8 +102,6 @@ class Call:
         self._device = latent.device
         self._parallel = parallel_of(models.engines)
         sink.settle(self._device, row_fraction(sink.settings.rows, self._parallel))
-        sketches = boundary.sketches() if sketches is None else sketches
-        self.sheet = Sheet(sink, boundary.size, latent, sink.process.row_fraction, sketches)
         self._arguments = named_scalars(arguments)
         self._arguments.pop(sites.input_name(boundary.number or ""), None)
         self._shapes: dict[str, tuple[Shape, ...]] = {}
@@ -131,7 +129,18 @@ class Call:
         # Modules that have returned, and whose forward hooks are still to run.
         self.hooked: dict[Node, Entered] = {}
         self.tracing_ops = False
-        sampled = sink.settings.values == "sample" and self._sample()
+        trains = self._fields["side"] != "rollout" and (self._fields["held"] or torch.is_grad_enabled())
+        if trains or self._fields["held"] or self._fields["side"] == "train":
+            sink.budget.trains()
+        # Warm-ups and reference passes are never judged. A reference pass reads the weights for the passes after it.
+        numbered = not (self._keep or self._fields.get("warm_up"))
+        may_sample = numbered and self._fields["adapters"] != ()
+        sketches = boundary.sketches() if sketches is None else sketches
+        self.sheet = Sheet(sink, boundary.size, latent, sink.process.row_fraction, sketches, may_sample)
+
+        def number() -> int | None:
+            return sink.sample.version(instance.number, fingerprint(tree), bool(tree.adapted), trains)
+
         self._weighing = self.reading = None
         if self.sheet.rows:
             self._weighing = Weighing(
@@ -143,9 +152,11 @@ class Call:
                 request=self._fields.get("request"),
                 adapters=self._fields["adapters"],
                 compiled=compiled,
-                keep=self._keep or sampled,
+                number=number if numbered else None,
             )
             self.reading = self._weighing.reading
+            if may_sample and self._weighing.sampled is not None:
+                self._sample(self._weighing.sampled)
         self._add_boundary("input", boundary.inputs)
         if self.reading and not compiled:
             self.reading.enter(tree.root)
@@ -159,24 +170,18 @@ class Call:
             elif shapes := self.sheet.add_rows(site, role, value):
                 self._shapes[site] = shapes
 
-    def _sample(self) -> bool:
-        """Choose the rows that keep every value. Warm-ups and reference passes are never judged, so they keep none."""
-        sheet, fields, sample = self.sheet, self._fields, self.sink.sample
-        if not sheet.rows or fields.get("warm_up") or fields["adapters"] == ():
-            return False
-        trains = fields["held"] or torch.is_grad_enabled()
-        version = sample.version(self.instance.number, fingerprint(self.tree), bool(self.tree.adapted), trains)
-        if version is None:
-            return False
-        # A shard of a latent has another key than the whole, so a sequence-sharded process cannot choose.
+    def _sample(self, version: int) -> None:
+        """Choose the rows that keep whole tokens."""
+        sheet, sink = self.sheet, self.sink
+        # A shard of a sequence has another key and other tokens than the whole, so only its values can be joined.
         if "sp" in self._parallel:
-            self._keep = True
-            return True
+            self._keep = sink.settings.values == "sample"
+            return
         timesteps = self._boundary.timesteps()
-        with self.sink.lock:
-            shelves = sample.choose(self.instance.number, version, [(timesteps[r], sheet.keys[r]) for r in sheet.rows])
+        rows = [(timesteps[row], sheet.keys[row]) for row in sheet.rows]
+        with sink.lock:
+            shelves = sink.sample.choose(self.instance.number, version, rows, sink.budget.room_for_tokens)
         sheet.sample({row: shelf for row, shelf in zip(sheet.rows, shelves, strict=True) if shelf})
-        return any(shelves)
 
     # These two run for every module, so they catch their own faults, which spares them the frame of `guarded`.
 
@@ -299,6 +304,7 @@ class Call:
             modules_key,
             self.tree.config,
             self._boundary.view(named),
+            self.tree.checkpoint,
             kind="call",
             shapes=self._shapes,
             weights=weights_id,

@@ -13,10 +13,16 @@ from paritycheck.dump.fingerprints import CHUNK, digest, join_chunks
 from paritycheck.hooks.boot.interrupts import raise_if_from_handler
 from paritycheck.hooks.capture.current import note
 from paritycheck.hooks.tensors.memory import unobserved
+from paritycheck.private import error_line
 
 # XXH3 takes other paths for data up to this length, and such data is smaller than a kernel is worth.
 _SHORT = 240
 _SLAB_WORDS = 1 << 17
+# A call pins blocks of one size, which torch's allocator hands out again to the next call, and never more than these.
+PINNED_BLOCK, PINNED_BLOCKS = 32 << 20, 8
+# Arrays of places with their copies on a device, since each copy would wait for it. An entry keeps its id from reuse.
+_PLACES: dict[tuple[int, torch.device], tuple[np.ndarray, Tensor]] = {}
+_MOST_PLACES = 1024
 
 
 def hashes_on_device(tensor: Tensor) -> bool:
@@ -36,7 +42,7 @@ def _kernel_works(device: torch.device) -> bool:
         cause = "the kernel gave another digest"
     except Exception as error:
         raise_if_from_handler(error)
-        cause = repr(error)[:200]
+        cause = error_line(error)
     note(f"Digests were computed on the host, which is slow: Triton did not work on {device} ({cause}).")
     return False
 
@@ -61,7 +67,8 @@ class Queue:
         self._used: list[int] = []
         self._total = 0
         self._words = np.empty(0, np.uint64)
-        self._copying = False
+        self._pinned: list[Tensor] = []
+        self._pinned_used = 0
 
     def _reserve(self, words: int) -> tuple[Tensor, int, int]:
         """A slab, the place in it, and the place among all that is collected."""
@@ -79,6 +86,18 @@ class Queue:
             slab, first, start = self._reserve(-(-size // 8))
             slab.view(torch.uint8)[8 * first : 8 * first + size].copy_(_flat_bytes(tensor))
         return lambda: self._words.view(np.uint8)[8 * start : 8 * start + size]
+
+    def picked(self, tensor: Tensor, places: np.ndarray) -> Callable[[], np.ndarray]:
+        """A dense tensor's bytes at these places, an array that the caller keeps unchanged."""
+        with unobserved():
+            if (id(places), self._device) not in _PLACES:
+                if len(_PLACES) >= _MOST_PLACES:
+                    _PLACES.clear()
+                _PLACES[id(places), self._device] = places, torch.from_numpy(places.reshape(-1)).to(self._device)
+            slab, first, start = self._reserve(places.size // 8)
+            into = slab[first : first + places.size // 8].view(torch.uint8)
+            torch.index_select(_flat_bytes(tensor), 0, _PLACES[id(places), self._device][1], out=into)
+        return lambda: self._words[start : start + places.size // 8].view(np.uint8)
 
     def digests(self, tensor: Tensor, rows: int) -> Callable[[], list[int]]:
         """The digest of each of a dense tensor's rows."""
@@ -100,24 +119,33 @@ class Queue:
         return result
 
     def values(self, tensor: Tensor, start: int, size: int) -> Callable[[], np.ndarray]:
-        """Some of a dense tensor's bytes, through pinned memory and off the compute stream."""
+        """Some of a dense tensor's bytes, off the compute stream while pinned memory lasts, and then with a wait."""
         with unobserved():
+            part = _flat_bytes(tensor)[start : start + size]
+            if self._stream is None or (host := self._pin(size)) is None:
+                return part.to("cpu", copy=True).numpy
             # The model may overwrite the tensor before the slower copy has read it.
-            snapshot = _flat_bytes(tensor)[start : start + size].clone()
-            if self._stream is None:
-                return snapshot.numpy
-            host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            snapshot = part.clone()
             side = _side_stream(self._device)
             side.wait_stream(self._stream)
             with torch.cuda.stream(side):
                 host.copy_(snapshot, non_blocking=True)
             snapshot.record_stream(side)
-        self._copying = True
-        return host.numpy
+        # A copy, so that the block is free again when the call ends.
+        return lambda: host.numpy().copy()
+
+    def _pin(self, size: int) -> Tensor | None:
+        if not self._pinned or self._pinned_used + size > PINNED_BLOCK:
+            if size > PINNED_BLOCK or len(self._pinned) == PINNED_BLOCKS:
+                return None
+            self._pinned.append(torch.empty(PINNED_BLOCK, dtype=torch.uint8, device="cpu", pin_memory=True))
+            self._pinned_used = 0
+        self._pinned_used += size
+        return self._pinned[-1][self._pinned_used - size : self._pinned_used]
 
     def collect(self) -> None:
         """The host's one wait. Every value is asked for with a digest, so there is a slab to wait on."""
-        if self._copying and self._stream:
+        if self._pinned and self._stream:
             self._stream.wait_stream(_side_stream(self._device))
         if self._slabs:
             with unobserved(), torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():

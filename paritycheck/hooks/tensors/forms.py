@@ -6,9 +6,11 @@ usual cost. A call has hundreds of tensors in a dozen forms, so whatever follows
 
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from paritycheck.dump.fingerprints import Chunker, chunker
+from paritycheck.dump.tokens import ITEM_SIZES, sketched_elements
 from paritycheck.hooks.tensors import device
 from paritycheck.hooks.tensors.memory import Strided, extent, strided
 from paritycheck.hooks.tensors.nested import dtype_name, plain
@@ -31,6 +33,8 @@ class Form:
     hashed_on_device: bool
     # For all of its bytes.
     cut: Chunker | None
+    # For each split, where the bytes of every row's sketch lie. Empty for a tensor that has none.
+    sketched: tuple[np.ndarray, ...]
 
 
 def form_of(tensor: Tensor, batch: int, forms: dict[object, Form]) -> Form | None:
@@ -67,4 +71,13 @@ def _work_out(tensor: Tensor, batch: int) -> Form:
         strided=strided(tensor) if readable and not tensor.is_contiguous() else None,
         hashed_on_device=device.hashes_on_device(tensor),
         cut=chunker(tensor.nbytes),
+        sketched=tuple(_sketched(tensor.numel(), tensor.itemsize, batch, split) for split in splits)
+        if batch and tensor.numel() and dtype_name(tensor.dtype) in ITEM_SIZES
+        else (),
     )
+
+
+def _sketched(size: int, item: int, batch: int, split: bool) -> np.ndarray:
+    size //= batch if split else 1
+    elements = np.arange(batch)[:, None] * size * split + sketched_elements(size)
+    return (elements[..., None] * item + np.arange(item)).reshape(batch, -1)

@@ -10,7 +10,7 @@ BATCH_BYTES = 8 << 20
 
 
 class Kept:
-    """A sampled row's values go to its shelf. Others that are left at the end go into the record's own file."""
+    """A sampled row's tokens go to its shelf. Values that are left at the end go into the record's own file."""
 
     def __init__(self, sink: Sink, shelf: Shelf | None = None) -> None:
         self._sink, self._writer, self._shelf = sink, sink.writer, shelf

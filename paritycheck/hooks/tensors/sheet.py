@@ -13,14 +13,16 @@ from xxhash import xxh3_64_intdigest
 
 from paritycheck.dump.fingerprints import SKETCH_SIZE, digest, join_chunks, key_fraction, row_keys, sketch_positions
 from paritycheck.dump.schema import Layout, Module, Scalar, Slot
+from paritycheck.dump.tokens import Grid, grid_of, pack
 from paritycheck.dump.writer import Shelf
 from paritycheck.hooks.capture.current import note
 from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.tensors import device
 from paritycheck.hooks.tensors.forms import Form, form_of
 from paritycheck.hooks.tensors.kept import Kept
-from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host, storage_from, unobserved
+from paritycheck.hooks.tensors.memory import copy_of, dense, has_memory, memory, on_host, storage_from, unobserved
 from paritycheck.hooks.tensors.nested import plain
+from paritycheck.hooks.tensors.tokens import cut
 from paritycheck.model.view import ModelView
 
 # Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
@@ -44,7 +46,13 @@ def sketches_of(latent: Tensor | None, batch: int) -> Tensor:
 
 class Sheet:
     def __init__(
-        self, sink: Sink, batch: int, latent: Tensor | None, row_fraction: float, sketches: Tensor | None = None
+        self,
+        sink: Sink,
+        batch: int,
+        latent: Tensor | None,
+        row_fraction: float,
+        sketches: Tensor | None = None,
+        may_sample: bool = False,
     ) -> None:
         """`sketches` spares a second look at a latent whose sketches are on the host already."""
         self.sink = sink
@@ -57,7 +65,7 @@ class Sheet:
         self.keys = [0] * batch
         # Choosing rows needs their keys now, which on a GPU means waiting for it.
         replayed = sink.windows.rounds.replayed if sink.windows else ()
-        chooses = min(row_fraction, value_fraction) < 1 or replayed or sink.settings.values == "sample"
+        chooses = min(row_fraction, value_fraction) < 1 or replayed or may_sample
         if not chooses and device.hashes_on_device(sketches):
             self._sketch_bytes = self.queues.of(sketches).small(sketches)
         else:
@@ -70,6 +78,11 @@ class Sheet:
         ]
         self._valued = {row for row in self.rows if key_fraction(self.keys[row]) < value_fraction}
         self._sampled: dict[int, Kept] = {}
+        self._latent = () if latent is None else (1, *latent.shape[1:])
+        # For each slot that has a sketch, its bytes for every row of the batch.
+        self._site_sketches: list[np.ndarray] = []
+        # The end of the budget is left to the digests, which are all that a verdict on the bits needs.
+        self._sketching = value_fraction > 0
         self._lone_row = batch == len(self.rows) == 1
         self._thinned = False
         self._room = sink.budget.room_for_values
@@ -83,7 +96,7 @@ class Sheet:
         self._seen: dict[int, tuple[weakref.ref[Tensor], int, int, Form]] = {}
 
     def sample(self, shelves: dict[int, Shelf]) -> None:
-        """These rows keep the values of every slot."""
+        """These rows keep some whole tokens of every slot."""
         kept = {shelf: Kept(self.sink, shelf) for shelf in shelves.values()}
         self._sampled = {row: kept[shelf] for row, shelf in shelves.items()}
         self._valued.update(shelves)
@@ -116,10 +129,14 @@ class Sheet:
             self._seen[id(tensor)] = (weakref.ref(tensor), tensor._version, len(slots), form)
         for split in form.splits:
             slots.append((site, role, module, form, split, from_dtypes))
+        sketched = form.sketched if module and role == "output" and self._sketching else ()
+        cuts = self._sampled and module and role != "op" and form.sketched
         if form.hashed_on_device:
             packed = dense(tensor)
             for split in form.splits:
-                self._read_later(packed, split, keep, inner=bool(module))
+                self._read_later(packed, split, keep, bool(module), bool(cuts))
+            for places in sketched:
+                self._sketch_later(packed, places)
             return
         if storage is None:
             packed = on_host(dense(tensor))
@@ -131,7 +148,9 @@ class Sheet:
             self._digests.append([*map(xxh3_64_intdigest, form.cut(data))] if form.cut else xxh3_64_intdigest(data))
         else:
             for split in form.splits:
-                self._read(data, split, keep)
+                self._read(data, split, keep, tensor if cuts else None)
+        for places in sketched:
+            self._site_sketches.append(np.frombuffer(data, np.uint8).take(places))
 
     def add_rows(self, site: str, role: str, given: list[Tensor]) -> tuple[tuple[int, ...], ...] | None:
         """Record a tensor for each row as if they were stacked. Where their shapes differ, these are returned."""
@@ -165,25 +184,34 @@ class Sheet:
         if len(seen[3].splits) > 1:
             self._slots.append((site, module, seen[2] + 1))
 
-    def _homes(self, row: int, split: bool, keep: bool) -> list[Kept]:
-        """Where a row's value at a slot goes. A tensor that all rows share is asked about once."""
-        if keep:
-            return [self._kept]
+    def _shelves(self, row: int, split: bool) -> list[Kept]:
+        """Where a row's tokens at a slot go. A tensor that all rows share is asked about once."""
         return [kept for sampled, kept in self._sampled.items() if sampled == row or not split]
 
-    def _read(self, data: memoryview, split: bool, keep: bool) -> None:
+    def _grid(self, tensor: Tensor, split: bool) -> Grid:
+        shape = tuple(tensor.shape) or (1,)
+        return grid_of((shape[0] // self.batch, *shape[1:]) if split else shape, self._latent)
+
+    def _read(self, data: memoryview, split: bool, keep: bool, to_cut: Tensor | None) -> None:
         size = len(data) // self.batch
         for row in self.rows if split else self.rows[:1]:
             part = data[row * size : (row + 1) * size] if split else data
             self._digests.append(key := digest(part))
-            if keep or self._sampled:
-                for home in self._homes(row, split, keep):
-                    if home.lacks(key) and self._admit(len(part), row, split):
-                        home.add(key, np.array(part, np.uint8))
+            if keep and self._kept.lacks(key) and self._admit(len(part), row, split):
+                self._kept.add(key, np.array(part, np.uint8))
+            if to_cut is not None and (shelves := [one for one in self._shelves(row, split) if one.lacks(key)]):
+                grid = self._grid(to_cut, split)
+                tokens, norms = cut(dense(to_cut), row * split, grid)
+                self._shelve(shelves, key, pack(grid, copy_of(tokens), copy_of(norms).view(np.float32)), row, split)
         if not split and self.rows:
             self._digests += self._digests[-1:] * (len(self.rows) - 1)
 
-    def _read_later(self, tensor: Tensor, split: bool, keep: bool, inner: bool) -> None:
+    def _shelve(self, shelves: list[Kept], key: int, packed: np.ndarray, row: int, split: bool) -> None:
+        for shelf in shelves:
+            if shelf.lacks(key) and self._admit(len(packed), row, split):
+                shelf.add(key, packed)
+
+    def _read_later(self, tensor: Tensor, split: bool, keep: bool, inner: bool, cuts: bool) -> None:
         queue, count = self.queues.of(tensor), self.batch if split else 1
         size, first = tensor.nbytes // count, len(self._digests)
         parts = self.rows if split else [0] * len(self.rows)
@@ -191,7 +219,13 @@ class Sheet:
         values = {
             part: queue.values(tensor, part * size, size)
             for part in dict.fromkeys(parts)
-            if self._homes(part, split, keep) and self._stage(size, part, split, inner)
+            if keep and self._stage(size, part, split, inner)
+        }
+        grid = self._grid(tensor, split) if cuts else None
+        tokens = {
+            part: [*map(queue.small, cut(tensor, part, grid))]
+            for part in dict.fromkeys(parts)
+            if grid and self._shelves(part, split)
         }
         self._digests += [0] * len(parts)
 
@@ -199,11 +233,19 @@ class Sheet:
             found = digests()
             self._digests[first : first + len(parts)] = [found[part] for part in parts]
             for part, value in values.items():
-                for home in self._homes(part, split, keep):
-                    if home.lacks(found[part]) and self._admit(size, part, split):
-                        home.add(found[part], value())
+                if self._kept.lacks(found[part]) and self._admit(size, part, split):
+                    self._kept.add(found[part], value())
+            for part, (kept, norms) in tokens.items() if grid else ():
+                assert grid is not None
+                packed = pack(grid, kept(), norms().view(np.float32))
+                self._shelve(self._shelves(part, split), found[part], packed, part, split)
 
         self._pending[inner].append(fill)
+
+    def _sketch_later(self, tensor: Tensor, places: np.ndarray) -> None:
+        data, index = self.queues.of(tensor).picked(tensor, places), len(self._site_sketches)
+        self._site_sketches.append(places)
+        self._pending[1].append(lambda: self._site_sketches.__setitem__(index, data().reshape(places.shape)))
 
     def _fits(self, size: int, row: int, split: bool, room: int) -> bool:
         fits = size <= TINY or (size <= room and (row in self._valued if split else bool(self._valued)))
@@ -238,6 +280,7 @@ class Sheet:
         modules_key: object = None,
         config: str = "",
         view: ModelView | None = None,
+        checkpoint: str = "",
         **fields: Any,
     ) -> int:
         """Write the record, and return its number.
@@ -264,6 +307,7 @@ class Sheet:
                         parallel=parallel,
                         config=config,
                         view=view,
+                        checkpoint=checkpoint,
                     )
                 )
                 if len(sink.layouts) >= 64:
@@ -272,7 +316,10 @@ class Sheet:
             joined = [each if isinstance(each, int) else join_chunks(each) for each in self._digests]
             digests = np.array(joined, np.uint64).reshape(-1, max(1, len(self.rows))).T
             rows = None if len(self.rows) == self.batch else tuple(self.rows)
-            sink.write(digests, sketches, self._kept.values, layout=layout, batch=self.batch, rows=rows, **fields)
+            of_sites = np.concatenate(self._site_sketches or [np.empty((self.batch, 0), np.uint8)], axis=1)[self.rows]
+            sink.write(
+                digests, sketches, self._kept.values, of_sites, layout=layout, batch=self.batch, rows=rows, **fields
+            )
             return sink.writer.seq - 1
 
     def _layout_slots(self) -> tuple[Slot, ...]:

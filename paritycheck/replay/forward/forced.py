@@ -1,113 +1,41 @@
-"""Replay one pair of rows, with every module forced to captured values, so that each one's own error shows alone.
+"""Force every module to captured values, so that each one's own error shows alone.
 
 Three forwards advance side by side: an exact one for each side, and a plain one that rounds after every operator.
+Where a side kept only some tokens, the others are the replay's own, in the plain forward as in the exact ones. So
+whatever attention or a convolution takes from them is in the yardstick too.
 """
 
 import itertools
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from paritycheck.dump import sites
-from paritycheck.dump.reader import Stored
 from paritycheck.dump.sites import lies_in
-from paritycheck.errors import InputError
 from paritycheck.measure.limits import unit_of
 from paritycheck.numerics.dtypes import epsilon, is_float
 from paritycheck.replay.forward.arithmetic import as_activation, coarsened_to, is_activation
-from paritycheck.replay.forward.lanes import Lane, Stop, Swaps, watch
+from paritycheck.replay.forward.kept import Kept, kept_of
+from paritycheck.replay.forward.lanes import Lane, Stop, Swaps
 from paritycheck.replay.forward.measure import measure
-from paritycheck.replay.forward.rebuild import Rebuilt, describe, named_builder, rebuild
-from paritycheck.replay.readings import Reading, Sizes
-from paritycheck.replay.script import NotReplayable, Point, Script, ValuesMissing, input_readings, plain_arguments
+from paritycheck.replay.forward.norms import with_norms
+from paritycheck.replay.forward.quantization import Quantizing
+from paritycheck.replay.readings import Excess, Reading, Sizes
+from paritycheck.replay.script import Point, Script, ValuesMissing
 
 # An argument this small, such as a timestep, is not forced: what its rounding leads to is judged.
 SCALAR_ELEMENTS = 8
 # An argument that is this far from the replay's, as a share of its values, has another meaning.
 ANOTHER_MEANING = 0.25
 # The side whose captured values each lane is given.
-_SIDES = (0, 1, 1)
+SIDES = (0, 1, 1)
+# A fault in the tokens that were not kept may come back through attention up to this many times as large.
+_KNOCK_ON = 2.0
 _FORCED = "_paritycheck_forced"
-# Enough for the lanes to share a layer's weight, bias and adapter.
-_WEIGHTS_HELD = 4
-# Called with the points that are done, and their number.
-Advance = Callable[[int, int], None]
-_KEYS = re.compile(r"\[(\d+)\]|([^.\[\]]+)")
-
-
-class Replayer:
-    """Keeps the rebuilt model from one row to the next."""
-
-    def __init__(self, model: str | None) -> None:
-        self._builder = named_builder(model) if model else None
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._built: tuple[object, Rebuilt] | None = None
-
-    def replay(self, script: Script, advance: Advance) -> list[Reading]:
-        dtype = torch.float64 if script.dtype == "float32" else torch.float32
-        shapes = [
-            (path, name, held.shape)
-            for path, part in script.parts[0].items()
-            for name, (held, _) in part.weights.items()
-        ]
-        key = (script.layout.model, script.layout.config, script.layout.modules, shapes, dtype)
-        if self._built is None or self._built[0] != key:
-            self._built = key, rebuild(script, self._builder, dtype, self._device)
-            watch(self._built[1].model)
-        failures = []
-        for inputs in input_readings(script):
-            try:
-                with _full_precision(self._device):
-                    return _Walk(script, self._built[1], dtype, self._device, advance).run(inputs)
-            except (ValuesMissing, NotReplayable, InputError, MemoryError):
-                raise
-            # The model's code may raise anything.
-            except Exception as error:
-                failures.append(error)
-        raise NotReplayable(
-            f"the rebuilt {script.layout.model} failed on the recorded inputs ({describe(failures[0])}). "
-            "Give --model MODULE:CLASS, naming a function that returns the model as the trainer builds it"
-        ) from failures[0]
-
-
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """Without TF32, which a caller's process may have turned on."""
-    with ExitStack() as stack:
-        for backend, name, exact in _precision_switches(device):
-            stack.callback(setattr, backend, name, getattr(backend, name))
-            setattr(backend, name, exact)
-        yield
-
-
-def _precision_switches(device: torch.device) -> list[tuple[object, str, object]]:
-    """Since torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set, so the newer one is used."""
-    backends = torch.backends
-    on_cuda = device.type == "cuda"
-    if not hasattr(backends.cudnn, "conv"):
-        return [(one, "allow_tf32", False) for one in (backends.cuda.matmul, backends.cudnn) if on_cuda]
-    library: Any = backends.cudnn if on_cuda else backends.mkldnn
-    return [
-        (one, "fp32_precision", "ieee") for one in (backends.cuda.matmul if on_cuda else library.matmul, library.conv)
-    ]
-
-
-def _tensor(values: np.ndarray | None, device: torch.device) -> Tensor:
-    if values is None:
-        raise ValuesMissing
-    raw = torch.from_numpy(np.array(values).reshape(-1).view(np.uint8))
-    return raw.view(getattr(torch, values.dtype.name)).reshape(values.shape).to(device)
-
-
-def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+_MIXING = ("Conv", "Group", "Instance", "Batch", "Attention", "Attn", "Pool")
 
 
 @dataclass
@@ -122,57 +50,37 @@ class _Segment:
     rounded_scalar: tuple[str, float, float] | None = None
 
 
-class _Walk:
+@dataclass(frozen=True)
+class _Open:
+    """A module that has been entered."""
+
+    path: str
+    # The points among its arguments.
+    points: list[Point]
+    # Each lane's first argument.
+    given: list[Tensor]
+
+
+class Forcing:
     def __init__(
-        self, script: Script, rebuilt: Rebuilt, dtype: torch.dtype, device: torch.device, advance: Advance
+        self,
+        script: Script,
+        lanes: Sequence[Lane],
+        device: torch.device,
+        found: Callable[[Reading], None],
+        advance: Callable[[int, int], None],
     ) -> None:
-        self.script, self.dtype, self.device, self.advance = script, dtype, device, advance
-
-        @lru_cache(maxsize=_WEIGHTS_HELD)
-        def load(weight: Stored, used_as: str) -> Tensor:
-            return _widened(_tensor(weight.load(), device).to(getattr(torch, used_as)), dtype)
-
-        self.lanes = [
-            Lane(rebuilt, script.parts[0], load, dtype),
-            Lane(rebuilt, script.parts[1], load, dtype),
-            Lane(rebuilt, script.parts[1], load, torch.float32, script.dtype, script.reduced),
-        ]
-        # The modules that are open, each with the points among its arguments.
-        self.open: list[tuple[str, list[Point]]] = [("", [])]
+        self.script, self.device, self.found, self.advance = script, device, found, advance
+        self.quantizing = Quantizing(script, lanes)
+        self.open = [_Open("", [], [])]
         self.segment = _Segment()
+        self.entered_last = False
         self.count = itertools.count(1)
-        self.readings: list[Reading] = []
+        # Whether some tokens have gone unforced, and the largest fault that may be in them.
+        self.drifting, self.loose_fault = False, 0.0
 
-    def run(self, inputs: dict[str, Stored]) -> list[Reading]:
-        try:
-            stops = [
-                lane.start(self._arguments(inputs, side, lane)) for lane, side in zip(self.lanes, _SIDES, strict=True)
-            ]
-            while True:
-                swaps = self._visit(stops)
-                if not stops[0].path:
-                    return self.readings
-                stops = [lane.resume(own) for lane, own in zip(self.lanes, swaps, strict=True)]
-        finally:
-            for lane in self.lanes:
-                lane.close()
-
-    def _arguments(self, inputs: dict[str, Stored], side: int, lane: Lane) -> dict[str, Any]:
-        view, flat = self.script.view, plain_arguments(self.script.row)
-        values = {site: stored.load() for site, stored in inputs.items()}
-        for index, site in enumerate(view.plan.sites if side else ()):
-            if site in values and not view.equal[index]:
-                both = view.plan.values(view.pair, index)
-                values[site] = both and both[1]
-        flat |= {
-            sites.input_name(site): _widened(_tensor(one, self.device), lane.dtype) for site, one in values.items()
-        }
-        return _nested(flat)
-
-    def _visit(self, stops: Sequence[Stop]) -> list[Swaps]:
+    def __call__(self, stops: Sequence[Stop]) -> list[Swaps]:
         stop = stops[0]
-        if any((other.path, other.tensors.keys()) != (stop.path, stop.tensors.keys()) for other in stops):
-            raise NotReplayable(f"the model takes another path at {stop.path} on each side's values. Waive those sites")
         swaps: list[Swaps] = [{} for _ in stops]
         met: list[Point] = []
         for site, tensor in stop.tensors.items():
@@ -186,11 +94,14 @@ class _Walk:
                         own[id(before)] = after
         if not stop.path and not 0 < len(met) == sum(map(sites.is_output, self.script.points)):
             raise ValueError("its output has another form than the recorded one")
+        self.entered_last = stop.entering
         if stop.entering:
-            self.open.append((stop.path, met))
+            firsts = (next(iter(one.tensors.values()), None) for one in stops)
+            given = [own.get(id(one), one) for own, one in zip(swaps, firsts, strict=True) if one is not None]
+            self.open.append(_Open(stop.path, met, given))
         else:
             self.open.pop()
-        here = self.open[-1][0] if self.open else ""
+        here = self.open[-1].path if self.open else ""
         if met:
             self.segment = _Segment(here)
         elif not stop.entering:
@@ -202,40 +113,67 @@ class _Walk:
         """Measure a point, and return what each lane goes on with; None to leave it to the next point."""
         if all(
             vars(one).get(_FORCED) == (point.tensors[side], one._version)
-            for one, side in zip(computed, _SIDES, strict=True)
+            for one, side in zip(computed, SIDES, strict=True)
         ):
             return computed
-        captured = [_tensor(stored.load(), self.device).reshape(computed[0].shape) for stored in point.tensors]
+        if (kept := kept_of(point.tensors, computed[0].shape, self.device)) is None:
+            if not stop.path:
+                raise ValuesMissing
+            return None
         # A mask may be of truth values for one kernel, and of numbers to add for another.
-        if stop.path and len({_kind(one) for one in (*captured, computed[0])}) > 1:
+        if stop.path and len({_kind(one) for one in (*kept.values, computed[0])}) > 1:
             return None
         if stop.entering and computed[0].numel() <= SCALAR_ELEMENTS and not self.script.rounds_scalars:
-            self._note_scalar(site, captured)
+            self._note_scalar(site, kept.values)
             return None
-        wide = [one.to(computed[0].dtype) for one in captured]
-        tiny = max(torch.finfo(one.dtype).tiny if one.is_floating_point() else 0.0 for one in captured)
-        sizes = measure(
-            (wide[0], wide[1]), (computed[0], computed[1]), computed[2], self._unit(point, computed[2]), tiny
-        )
-        reading = self._reading(stop, site, sizes)
-        if sizes.excess or sizes.unlike_the_model:
+        unit = self._unit(point, computed[2])
+        reading = self._reading(stop, site, self._measure(kept, computed, unit))
+        given = [] if stop.entering else self.open[-1].given
+        if (quantized := self.quantizing.explain(stop.path, given, kept, computed, reading.sizes)) is not None:
+            computed = quantized.computed
+            sizes = quantized.allowed_for(self._measure(kept, computed, unit))
+            reading = replace(reading, sizes=sizes, quantized=quantized.found)
+        if (excess := reading.sizes.excess) or reading.sizes.unlike_the_model:
             # Masks and positions are in whatever form a kernel wants them, and count by what they lead to.
             if not point.certain or (stop.entering and not is_activation(computed[0])):
-                if sizes.excess and sizes.excess.size < ANOTHER_MEANING:
+                if excess and excess.size < ANOTHER_MEANING:
                     self.segment.suspect = self.segment.suspect or reading
                 return None
             reading = replace(
                 self.segment.suspect or reading,
-                skipped=self._skipped(stop, point, sizes.excess.side) if sizes.excess else None,
+                skipped=self._skipped(stop, point, excess.side) if excess else None,
                 rounded_scalar=self.segment.rounded_scalar,
+                knock_on=self._may_be_knock_on(stop, reading, excess),
             )
-        self.readings.append(reading)
-        forced = [wide[0], wide[1], wide[1].to(computed[2].dtype, copy=True)]
-        for one, before, side in zip(forced, computed, _SIDES, strict=True):
+            if excess and kept.places is not None:
+                self.loose_fault = max(self.loose_fault, excess.size or np.inf)
+        self.found(reading)
+        self.drifting |= kept.places is not None
+        forced = [kept.forced(one, side) for one, side in zip(computed, SIDES, strict=True)]
+        for one, side in zip(forced, SIDES, strict=True):
             vars(one)[_FORCED] = (point.tensors[side], one._version)
-            if is_activation(before):
+            if is_activation(computed[0]):
                 as_activation(one)
         return forced
+
+    def _measure(self, kept: Kept, computed: list[Tensor], unit: float) -> Sizes:
+        left, right = (one.to(computed[0].dtype) for one in kept.values)
+        tiny = max(torch.finfo(one.dtype).tiny if one.is_floating_point() else 0.0 for one in kept.values)
+        ours, theirs, plain = map(kept.cut, computed)
+        sizes = measure((left, right), (ours, theirs), plain, unit, tiny, self.drifting)
+        if excess := sizes.excess:
+            sizes = replace(sizes, excess=replace(excess, index=kept.index_of(excess.test, excess.index)))
+        if kept.norms is None or kept.grid is None:
+            return sizes
+        return with_norms(sizes, kept.norms, computed, kept.grid, unit)
+
+    def _may_be_knock_on(self, stop: Stop, reading: Reading, excess: Excess | None) -> bool:
+        """Whether an earlier fault, in tokens that were not forced, can be all that shows here."""
+        if not self.loose_fault or excess is None or excess.test in ("norm", "finite"):
+            return bool(self.loose_fault)
+        is_leaf = self.entered_last and not stop.entering and bool(self.open[-1].points)
+        by_token = is_leaf and not any(word in reading.kind for word in _MIXING)
+        return not by_token and excess.size <= _KNOCK_ON * self.loose_fault
 
     def _unit(self, point: Point, plain: Tensor) -> float:
         """A tensor's precision is the coarsest of the model's, its dtype's, and that of the products that made it."""
@@ -246,12 +184,12 @@ class _Walk:
         """An argument is the work of the innermost open module in which all since the last point has run."""
         owner = stop.path
         if stop.entering:
-            owner = next(path for path, _ in reversed(self.open) if _around(path, self.segment.scope) == path)
+            owner = next(one.path for one in reversed(self.open) if _around(one.path, self.segment.scope) == one.path)
         unit = self.script.view.units.get(owner)
         kind = unit.left.class_name if unit else ""
         return Reading(site=site, owner=owner, kind=kind, sizes=sizes, unseen=tuple(self.segment.unseen))
 
-    def _note_scalar(self, site: str, captured: list[Tensor]) -> None:
+    def _note_scalar(self, site: str, captured: Sequence[Tensor]) -> None:
         left, right = (one.reshape(-1).double() for one in captured)
         if not torch.equal(left, right) and torch.allclose(left, right, rtol=2 * epsilon("bfloat16"), atol=0):
             at = int((left - right).abs().argmax())
@@ -259,7 +197,7 @@ class _Walk:
 
     def _skipped(self, stop: Stop, point: Point, side: int) -> str | None:
         """The module that the faulty side left out: what it was to be given came through unchanged."""
-        for given in () if stop.entering else self.open[-1][1]:
+        for given in () if stop.entering else self.open[-1].points:
             if given.tensors[side].digest == point.tensors[side].digest:
                 return stop.path
         # The trainer gave a tensor to a module that the right side never called, and there that tensor arrives here.
@@ -284,23 +222,3 @@ def _around(one: str, other: str) -> str:
     while one and not lies_in(other, one):
         one = sites.parent_of(one)
     return one
-
-
-def _nested(flat: dict[str, Any]) -> dict[str, Any]:
-    """Arguments from their sites' names: `a[0]` is an item of a list, and `a.b` of a dictionary."""
-    tree: dict[Any, Any] = {}
-    for name, value in flat.items():
-        *keys, last = (int(index) if index else key for index, key in _KEYS.findall(name))
-        node = tree
-        for key in keys:
-            node = node.setdefault(key, {})
-        node[last] = value
-
-    def listed(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        if node and all(isinstance(key, int) for key in node):
-            return [listed(node.get(index)) for index in range(max(node) + 1)]
-        return {key: listed(value) for key, value in node.items()}
-
-    return listed(tree)

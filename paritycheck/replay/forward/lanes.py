@@ -24,8 +24,8 @@ from paritycheck.replay.forward.arithmetic import Arithmetic, as_activation
 from paritycheck.replay.forward.rebuild import Rebuilt
 from paritycheck.replay.script import Part
 
-# A weight's values in the replay's dtype, given the dtype that the run saw it in.
-Loader = Callable[[Stored, str], Tensor]
+# A weight's values in the replay's dtype, given its name, the weight, and the dtype that the run saw it in.
+Loader = Callable[[str, Stored, str], Tensor]
 # The tensors to put in place of others, by the id of each.
 Swaps = dict[int, Tensor]
 
@@ -89,10 +89,13 @@ class Lane:
             raise stop
         return stop
 
+    def weight(self, path: str, name: str) -> Tensor:
+        return self._load(f"{path}.{name}".removeprefix("."), *self._parts[path].weights[name])
+
     def _reader(self, path: str, name: str, is_parameter: bool = True) -> Callable[[], Tensor]:
         def read() -> Tensor:
             with torch._C.DisableTorchFunction():
-                tensor = self._load(*self._parts[path].weights[name])
+                tensor = self.weight(path, name)
             return as_activation(tensor) if is_parameter else tensor
 
         return read

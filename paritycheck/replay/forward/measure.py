@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paritycheck.replay.readings import (
     BIAS_FLOOR,
+    DRIFT_SLOPE,
     FLOOR,
     LOCAL_LIMIT,
     OVERALL_LIMIT,
@@ -46,8 +47,11 @@ class _Errors:
     values: Both
 
 
-def measure(captured: Both, exact: Both, plain: Tensor, unit: float, tiny: float) -> Sizes:
-    """`plain` was computed from the right side's inputs. Below `tiny`, the dtype's values are evenly spaced."""
+def measure(captured: Both, exact: Both, plain: Tensor, unit: float, tiny: float, drifting: bool = False) -> Sizes:
+    """`plain` was computed from the right side's inputs. Below `tiny`, the dtype's values are evenly spaced.
+
+    `drifting` says that the replay's inputs are not all the sides' own.
+    """
     if not (exact[0].is_floating_point() or exact[0].is_complex()):
         wrong = int(torch.equal(captured[0], exact[0]))
         return Sizes() if torch.equal(*captured) else Sizes(excess=Excess(test="integer", side=wrong))
@@ -61,7 +65,7 @@ def measure(captured: Both, exact: Both, plain: Tensor, unit: float, tiny: float
     tokens = _distinct((tensors[0], tensors[1]))
     if len(tokens) < len(tensors[0]):
         tensors = [tensor[tokens] for tensor in tensors]
-    return _judge(_scaled(tensors, unit, tiny), tokens, unit, alike=torch.equal(tensors[0], tensors[1]))
+    return _judge(_scaled(tensors, unit, tiny), tokens, unit, torch.equal(tensors[0], tensors[1]), drifting)
 
 
 def _matrix(tensor: Tensor) -> Tensor:
@@ -132,12 +136,14 @@ def _allowance(plain: Tensor) -> Tensor:
     return needed.maximum(nearby).clamp(min=max(float(needed.median()), 1.0))
 
 
-def _judge(errors: _Errors, tokens: Tensor, unit: float, alike: bool) -> Sizes:
+def _judge(errors: _Errors, tokens: Tensor, unit: float, alike: bool, drifting: bool) -> Sizes:
     own = [_rms(one) for one in errors.sides]
     allowance = _allowance(errors.plain)
     left, right, plain = (one / allowance for one in (*errors.sides, errors.plain))
     values = errors.values[0] / allowance, errors.values[1] / allowance
     slope, slope_limit, slope_side = _bias((left, right), plain, values)
+    if drifting:
+        slope_limit += DRIFT_SLOPE * max(_rms(errors.plain) - FLOOR, 0.0)
 
     limit = OVERALL_LIMIT * (1 + 2.5 / math.sqrt(left.numel()))
     overall = [_rms(one.clamp(-_CLIP, _CLIP)) for one in (left, right)]

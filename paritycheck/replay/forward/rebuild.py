@@ -18,11 +18,13 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from paritycheck import private
 from paritycheck.dump import sites
 from paritycheck.dump.schema import Module
 from paritycheck.errors import InputError
 from paritycheck.numerics.dtypes import is_float
-from paritycheck.replay.script import NotReplayable, Script, setting_value
+from paritycheck.replay.doubts import needs_model
+from paritycheck.replay.script import Script, setting_value
 
 ALLOWED = ("diffusers.models.", "transformers.models.", "transformers.activations.", "torch.nn.modules.")
 MAX_PARAMETERS = 50_000
@@ -39,7 +41,6 @@ _CODE_KEYS = (
 )
 # What capture writes among a module's settings, besides its attributes.
 _NOT_ATTRIBUTES = ("training", "processor", "attention_backend", "forward")
-_ADVICE = "Give --model MODULE:CLASS, naming the class or a function that returns the model"
 
 Builder = Callable[..., nn.Module]
 
@@ -68,14 +69,15 @@ def rebuild(script: Script, builder: Builder | None, dtype: torch.dtype, device:
     allowed = (*ALLOWED, *([f"{builder.__module__.partition('.')[0]}."] if builder else []))
     builder = builder or _class_named(layout.model, allowed)
     if builder is None:
-        raise NotReplayable(f"{layout.model} is not a class of an installed diffusers or transformers. {_ADVICE}")
+        raise needs_model(f"{layout.model} is not a class of an installed diffusers or transformers")
     modules = {module.path: module for module in layout.modules}
     try:
+        config = json.loads(layout.config or "{}", object_hook=_without_code)
         with _without_weights():
-            model = _construct(builder, json.loads(layout.config or "{}", object_hook=_without_code), modules)
+            model = _construct(builder, private.recalled(config, builder), modules)
             _conform(model, modules, allowed)
     except Exception as error:
-        raise NotReplayable(f"{layout.model} could not be rebuilt ({describe(error)}). {_ADVICE}") from error
+        raise needs_model(f"{layout.model} could not be rebuilt ({describe(error)})") from error
     return Rebuilt(model.eval(), _place_weights(model, script, dtype, device))
 
 
@@ -195,12 +197,13 @@ def _conform(model: nn.Module, modules: Mapping[str, Module], allowed: tuple[str
 def _set_attributes(module: nn.Module, recorded: Module) -> None:
     own = vars(module)
     for name, text in recorded.settings.items():
-        value, present = setting_value(text), own.get(name)
+        value, present = private.recalled(setting_value(text), type(module)), own.get(name)
         plain = present is None or (
             isinstance(present, bool | int | float | str | tuple | list)
             and isinstance(present, str) == isinstance(value, str)
         )
-        if plain and name not in _NOT_ATTRIBUTES and not name.startswith("_") and not hasattr(type(module), name):
+        is_own = name not in _NOT_ATTRIBUTES and not name.startswith("_") and not hasattr(type(module), name)
+        if plain and is_own and not private.is_withheld(value):
             own[name] = tuple(value) if isinstance(value, list) and not isinstance(present, list) else value
     wanted = str(recorded.settings.get("processor", ""))
     if wanted.partition("Processor")[1] and type(own.get("processor")).__name__ != wanted:

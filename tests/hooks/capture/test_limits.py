@@ -65,10 +65,34 @@ def test_a_budget_thins_values_by_key_before_it_ends_the_capture(out):
 
 def test_processes_share_a_budget(tmp_path):
     first, second = Budget(tmp_path, "host", 100_000), Budget(tmp_path, "host", 100_000)
-    first.spend(60_000)
+    first.spend(30_000)
     assert not first.spent
-    second.spend(60_000)
+    second.spend(30_000)
     assert second.spent
+
+
+def test_engines_on_several_hosts_leave_the_trainer_its_half(tmp_path):
+    limit, charge = 4_000_000, 8192
+    engines = [Budget(tmp_path, f"host{number}", limit) for number in range(4)]
+    trainer, written = Budget(tmp_path, "host9", limit), {"rollout": 0, "train": 0}
+    trainer.trains()
+    for side, budgets in (("rollout", engines), ("train", [trainer])):
+        while running := [budget for budget in budgets if not budget.spent]:
+            for budget in running:
+                budget.spend(charge)
+                written[side] += charge
+    assert all(0.48 * limit < size < 0.52 * limit for size in written.values())
+
+
+def test_a_dump_with_one_side_or_one_process_has_the_whole_budget(tmp_path):
+    for name in ("engine", "both"):
+        (tmp_path / name).mkdir()
+    engine, both = Budget(tmp_path / "engine", "host", 100_000, "rollout"), Budget(tmp_path / "both", "host", 100_000)
+    both.spend(40_000)
+    both.trains()
+    both.spend(50_000)
+    engine.spend(90_000)
+    assert not (engine.spent or both.spent)
 
 
 def _both_sides(out):

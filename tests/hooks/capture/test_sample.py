@@ -1,4 +1,4 @@
-"""`--values sample`."""
+"""The rows that keep tokens, and the weights that a dump stores."""
 
 import json
 import random
@@ -9,25 +9,22 @@ import torch
 from paritycheck import attach, compare, detach
 from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.reader import open_dump
-from paritycheck.dump.sample import prune_sample
-from tests.hooks.support import Toy, events, sd3, sd3_inputs, sites, weights
+from paritycheck.hooks.boot.settings import Settings
+from paritycheck.hooks.install import start
+from tests.hooks.support import Toy, events, sd3, sd3_inputs, sites, toy_inputs, weights
 
 STEPS, SAMPLES = 6, 16
 
 
-def _whole_rows(out, grad):
-    """The timestep of each row that has every value, by its key."""
+def _sampled_rows(out, grad):
+    """The timestep of each row that has tokens or values at every site, by its key."""
     return {
         key: float(call.site(row, "input.timestep").load()[0])
         for call in events(out)
         if call.record.grad == grad
         for row, key in enumerate(row_keys(call.sketches))
-        if all(call.site(row, site).kept for site in sites(call))
+        if all(call.site(row, site).kept or call.site(row, site).has_tokens for site in sites(call))
     }
-
-
-def _size(out):
-    return sum(file.stat().st_size for file in out.rglob("*.safetensors"))
 
 
 def _run(folders, seed, steps, values="sample", **options):
@@ -54,8 +51,8 @@ def _run(folders, seed, steps, values="sample", **options):
 def test_two_sides_keep_the_same_rows_of_whichever_steps_are_trained(out, seed):
     steps = random.Random(seed).sample(range(STEPS), 2)
     _run((out / "rollout", out / "train"), seed, steps)
-    sampled, trained = _whole_rows(out / "rollout", grad=False), _whole_rows(out / "train", grad=True)
-    assert len(sampled) == 3 * STEPS and len(trained) == 6 and trained.items() <= sampled.items()
+    sampled, trained = _sampled_rows(out / "rollout", grad=False), _sampled_rows(out / "train", grad=True)
+    assert len(sampled) == 2 * STEPS and len(trained) == 4 and trained.items() <= sampled.items()
     for side in ("rollout", "train"):
         call = events(out / side)[0]
         assert all(call.folder.stored(weight).kept for weight in weights(call).values())
@@ -63,23 +60,22 @@ def test_two_sides_keep_the_same_rows_of_whichever_steps_are_trained(out, seed):
         assert not call.folder.notes
 
 
-def test_a_dump_with_both_sides_is_cut_to_a_few_rows_from_early_and_late_steps(out):
-    _run((out / "all",) * 2, 0, range(STEPS), values="all")
-    _run((out / "sample",) * 2, 0, range(STEPS))
-    before = compare(out / "sample")
-    prune_sample(open_dump(out / "sample"))
-    rows = _whole_rows(out / "sample", grad=True)
-    assert rows == _whole_rows(out / "sample", grad=False) and len(rows) == 4 and {1, STEPS} <= {*rows.values()}
-    assert _size(out / "sample") < _size(out / "all") / 2
-    assert compare(out / "sample").tensors == before.tensors
+def test_a_default_dump_has_tokens_and_no_base_weights(out):
+    _run((out, out), 0, range(STEPS), values="boundary")
+    assert _sampled_rows(out, grad=True) == _sampled_rows(out, grad=False) != {}
+    assert not any(call.folder.stored(weight).kept for call in events(out) for weight in weights(call).values())
+    assert all(site.distance > 0 for site in compare(out).sites if site.bit_exact < site.compared)
 
 
-def test_a_dump_of_one_side_is_not_cut(out):
-    _run((out / "rollout", out / "train"), 0, [2])
+def test_two_processes_store_the_weights_once(out):
+    model, inputs = Toy(), toy_inputs()
     for side in ("rollout", "train"):
-        before = _size(out / side)
-        prune_sample(open_dump(out / side))
-        assert _size(out / side) == before
+        start(Settings(str(out), values="sample"), discover=False).watch(model).side = side
+        model(*inputs)
+        detach()
+    calls = [folder.events[0] for folder in open_dump(out).folders]
+    assert len(calls) == 2 and all(call.folder.stored(one).kept for call in calls for one in weights(call).values())
+    assert len([*out.rglob("weight-*")]) == len({one.digest for one in weights(calls[0]).values()})
 
 
 def test_lora_is_sampled_again_after_a_sync_and_the_config_builds_the_model(out):
@@ -91,7 +87,7 @@ def test_lora_is_sampled_again_after_a_sync_and_the_config_builds_the_model(out)
             for parameter in filter(lambda each: each.requires_grad, model.parameters()):
                 parameter.data += 0.1
     calls = events(out)
-    assert [call.site(0, "transformer_blocks.0.attn.to_q").kept for call in calls] == [True, True, False]
+    assert [call.site(0, "transformer_blocks.0.attn.to_q").has_tokens for call in calls] == [True, True, False]
     assert all(calls[1].folder.stored(weight).kept for weight in weights(calls[1]).values())
     rebuilt = type(model.get_base_model())(**json.loads(calls[0].layout.config))
     assert rebuilt.config.joint_attention_dim == 12 and len(rebuilt.transformer_blocks) == 2

@@ -63,7 +63,7 @@ def test_a_write_through_data_is_noticed_by_the_next_call(out, waits, write, wid
 
 def test_a_call_waits_once_and_a_reference_pass_reads_no_weight(out, waits, monkeypatch):
     model, weighed, weigh = sd3(), [], Reading._weigh
-    monkeypatch.setattr(Reading, "_weigh", lambda *args: (weighed.append(1), weigh(*args)))
+    monkeypatch.setattr(Reading, "_weigh", lambda *args: weighed.append(1) or weigh(*args))
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
     attach(model, out, loss=False)
     for _ in range(2):
@@ -77,7 +77,9 @@ def test_a_call_waits_once_and_a_reference_pass_reads_no_weight(out, waits, monk
         assert len(weighed) == len([*model.parameters(), *model.buffers()])
         optimizer.step()
     calls = events(out)
-    assert waits is None or len(waits) == len(calls) == 12
+    # Each sampled version takes a wait to be told from the others, and one for each factor that is stored.
+    factors = sum(parameter.requires_grad for parameter in model.parameters())
+    assert len(calls) == 12 and (waits is None or len(waits) == len(calls) + 2 * (1 + factors))
     assert [any(name == "lora_B" for _, name in weights(call)) for call in calls[:3]] == [False, True, True]
     assert len({call.record.weights for call in calls}) == 3
 
@@ -90,8 +92,8 @@ def test_the_budget_is_charged_only_for_values_that_are_written(out, monkeypatch
     needed = current().writer.bytes_written
     detach()
     _use_device_path(monkeypatch)
-    # In inference mode each argument is hashed again, so half of the values are duplicates.
-    attach(model, out / "device", values="all", budget=int(needed * 1.2))
+    # In inference mode each argument is hashed again, so half of the values are duplicates. A rollout gets half.
+    attach(model, out / "device", values="all", budget=2 * int(needed * 1.2))
     with torch.inference_mode():
         model(*inputs)
     (call,) = events(out / "device")
