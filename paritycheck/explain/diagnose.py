@@ -17,7 +17,7 @@ from paritycheck.measure.case import Case, load_both
 from paritycheck.measure.modules.views import View
 from paritycheck.pairing.sites.groups import Group
 from paritycheck.pairing.steps import StepPair
-from paritycheck.result.entry import Entry
+from paritycheck.result.entry import BEFORE_THE_DIT, Entry
 from paritycheck.run.rows import Pair
 from paritycheck.run.updates import update_times
 
@@ -29,7 +29,9 @@ def diagnose(case: Case, stated: Sequence[Entry]) -> list[Entry]:
         rest = (replace(e, finding=None) if e.scope == "rows" else e for e in stated if e is not root)
         return [replace(root, finding=root.finding and replace(root.finding, downstream=unequal)), *rest]
     of_rows = [Lead(e.finding, e.position, e) for e in stated if e.scope == "rows" and e.finding]
-    return [*_in_order(case, of_rows), *(e for e in stated if not (e.scope == "rows" and e.finding))]
+    others = [entry for entry in stated if not (entry.scope == "rows" and entry.finding)]
+    early = [entry for entry in others if entry.position == BEFORE_THE_DIT]
+    return [*early, *_in_order(case, of_rows), *(entry for entry in others if entry.position != BEFORE_THE_DIT)]
 
 
 def _in_order(case: Case, of_rows: Sequence[Lead]) -> list[Entry]:

@@ -10,7 +10,8 @@ from paritycheck.dump.reader import Event, Folder
 from paritycheck.pairing.branches import branch_groups, missing_branches
 from paritycheck.pairing.index import Index, Match, latest_before
 from paritycheck.pairing.left_out import LeftOut, cut_after
-from paritycheck.pairing.nft.noised import Noised, pair_noised, trainer_alone
+from paritycheck.pairing.nft.alone import trainer_alone
+from paritycheck.pairing.nft.noised import Noised, pair_noised
 from paritycheck.pairing.passes import other_passes
 from paritycheck.pairing.replicas import disagreeing_replicas, other_replicas
 from paritycheck.pairing.samples import RowsByCall, step_indices

@@ -9,7 +9,7 @@ from paritycheck.pairing.partners import Partners, SideRows, pair_repeat, pair_t
 from paritycheck.pairing.samples import Step, tie_steps
 from paritycheck.pairing.task import Task, plan_task
 from paritycheck.progress import Progress
-from paritycheck.run.ranks import merge_engine_ranks, merge_trainer_ranks
+from paritycheck.run.ranks import merge_engine_ranks, merge_sequence_ranks
 from paritycheck.run.rows import DumpRow
 from paritycheck.run.run import Run
 
@@ -42,7 +42,9 @@ def pair_rows(run: Run, progress: Progress) -> Pairing:
     sampled = {call for sides in split for call in sides.samplers.shown}
     for events in pairing.task.events:
         left, right = merge_engine_ranks(events[0]), merge_engine_ranks(translate(*events))
-        both = SideRows(merge_trainer_ranks(left, right) if pairing.training else left, unused), SideRows(right, unused)
+        # A rollout's smaller latents are no parts: an evaluation may sample at another size.
+        right = merge_sequence_ranks(right, right if pairing.training else left)
+        both = SideRows(merge_sequence_ranks(left, right), unused), SideRows(right, unused)
         found = pair_training(*both, sampled, progress) if pairing.training else pair_repeat(*both, progress)
         pairing.partners.extend(found)
         pairing.left_out.append(both[1].left_out)

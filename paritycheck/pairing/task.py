@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from paritycheck.dump.engines import silent_engines
 from paritycheck.dump.reader import Event
 from paritycheck.errors import InputError
-from paritycheck.pairing.nft.noised import trainer_alone
+from paritycheck.pairing.nft.alone import trainer_alone
 from paritycheck.run.rows import rows_of
 from paritycheck.run.sides import Sides
 

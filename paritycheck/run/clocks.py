@@ -15,7 +15,7 @@ from statistics import median_low
 import numpy as np
 
 from paritycheck.dump.reader import Clock, Event, Folder
-from paritycheck.run.ranks import merge_engine_ranks, merge_trainer_ranks
+from paritycheck.run.ranks import merge_engine_ranks, merge_sequence_ranks
 from paritycheck.run.rows import DumpRow, rows_of
 from paritycheck.run.samplers import trains
 from paritycheck.run.timesteps import level_of
@@ -172,7 +172,7 @@ def _work_of(folders: Sequence[Folder]) -> dict[str, _Work]:
             for record in updates or [learning[0].record]:
                 own.updates.setdefault((process.world_size, record.optimizer_steps), record.time - folder.shift)
     sampling = merge_engine_ranks(sampling)
-    for row in rows_of(merge_trainer_ranks(training, sampling)):
+    for row in rows_of(merge_sequence_ranks(training, sampling)):
         trained, time = work[row.event.folder.process.host].trained, row.record.time - row.event.folder.shift
         trained[row.key] = min(time, trained.get(row.key, time))
     for rows in _trajectories(sampling):

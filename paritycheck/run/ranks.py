@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 from msgspec.structs import replace
@@ -79,55 +80,82 @@ def merge_engine_ranks(events: Sequence[Event]) -> list[Event]:
     return merged
 
 
-def merge_trainer_ranks(events: Sequence[Event], sampled: Sequence[Event]) -> list[Event]:
-    """Merge a trainer's sequence-parallel ranks, which are known only by what they computed.
+def merge_sequence_ranks(events: Sequence[Event], whole: Sequence[Event]) -> list[Event]:
+    """Merge the sequence-parallel ranks of a trainer or its own sampler, which are known only by what they computed.
 
-    Ranks share a call when they make it at the same time with the same cond and timestep, and either have the same
-    latent and different tensors inside, or parts of a latent that is too small to be one of the rollout's.
+    Ranks share a call when they make it with the same cond and timestep, and either have the same latent and different
+    tensors inside, or at the same time parts of a latent that is too small to be one of those in `whole`.
     """
-    sizes = {math.prod(event.layout.slots[0].shape) for event in sampled if event.record.kind == "call"}
+    sizes = {_size(event) for event in whole if event.record.kind == "call"}
     together: dict[tuple, list[Event]] = defaultdict(list)
+    turns: Counter[tuple] = Counter()
     for event in events:
-        process = event.folder.process
-        if event.record.kind == "call" and process.world_size > 1 and len(event.digests):
-            together[process.job, event.record.seq, _inputs(event)[:, 1:].tobytes()].append(event)
+        record, process = event.record, event.folder.process
+        if record.kind != "call" or process.world_size == 1 or not len(event.digests) or event.layout.parallel:
+            continue
+        if _size(event) not in sizes:
+            together[process.job, "parts", record.seq, _inputs(event)[:, 1:].tobytes()].append(event)
+        # One rank may have made further calls, such as an evaluation's, so calls are counted by their inputs.
+        call = process.job, record.optimizer_steps, record.grad, record.adapters, _inputs(event).tobytes()
+        turns[process.rank, call] += 1
+        together[call, "whole", turns[process.rank, call]].append(event)
     leaders: dict[Event, Event | None] = {}
-    for calls in together.values():
-        calls.sort(key=lambda event: event.folder.process.rank)
-        for group in _sequence_groups(calls, sizes) if len(calls) > 1 and _same_rows(calls) else ():
-            leaders |= dict.fromkeys(group) | {group[0]: _merge([[event] for event in group])}
-            leaders |= _merge_steps(group, sizes)
+    for (_, kind, *_), calls in together.items():
+        calls = sorted((call for call in calls if call not in leaders), key=lambda call: call.folder.process.rank)
+        if len(calls) > 1 and _same_rows(calls):
+            for group in _of_parts(calls, sizes) if kind == "parts" else _of_one_latent(calls):
+                leaders |= dict.fromkeys(group) | {group[0]: _merge([[event] for event in group])}
+                leaders |= _merge_steps(group)
     return [merged for event in events if (merged := leaders.get(event, event)) is not None]
 
 
-def _sequence_groups(calls: list[Event], sizes: set[int]) -> list[list[Event]]:
-    size = math.prod(calls[0].layout.slots[0].shape)
-    if size not in sizes:
-        degree = next((n for n in range(2, len(calls) + 1) if size * n in sizes and len(calls) % n == 0), None)
-        return [calls[start : start + degree] for start in range(0, len(calls), degree)] if degree else []
-    by_latent: dict[bytes, list[Event]] = defaultdict(list)
+def _size(event: Event) -> int:
+    return math.prod(event.layout.slots[0].shape)
+
+
+def _of_parts(calls: list[Event], sizes: set[int]) -> list[list[Event]]:
+    degree = next((n for n in range(2, len(calls) + 1) if _size(calls[0]) * n in sizes and len(calls) % n == 0), None)
+    return [calls[start : start + degree] for start in range(0, len(calls), degree)] if degree else []
+
+
+def _of_one_latent(calls: list[Event]) -> list[list[Event]]:
+    """Ranks that agree throughout merely drew the same row. So a rank that repeats another is in a further group."""
+    groups: dict[int, list[Event]] = defaultdict(list)
+    repeats: Counter[bytes] = Counter()
     for call in calls:
-        by_latent[_inputs(call)[:, 0].tobytes()].append(call)
-    # Ranks that agree throughout merely drew the same row; so did those whose outputs differ, and one is at fault.
-    return [
-        group
-        for group in by_latent.values()
-        if len({call.digests.tobytes() for call in group}) > 1 and len({_output(call) for call in group}) == 1
-    ]
+        repeats[call.digests.tobytes()] += 1
+        groups[repeats[call.digests.tobytes()]].append(call)
+    return [group for group in groups.values() if len(group) > 1 and _make_one_output(group)]
 
 
-def _merge_steps(calls: list[Event], sizes: set[int]) -> dict[Event, Event | None]:
-    """A step on a shard of the latent follows the sharded call on every rank."""
-    following = [_next_event(call.folder, call) for call in calls]
-    steps = [event for event in following if event is not None and event.record.kind == "step"]
-    if len(steps) < len(calls) or not _same_rows(steps) or math.prod(steps[0].layout.slots[0].shape) in sizes:
-        return {}
-    return dict.fromkeys(steps) | {steps[0]: _merge([[step] for step in steps])}
+def _make_one_output(calls: list[Event]) -> bool:
+    """Each has all of it, or its share. Ranks with different whole outputs share nothing, and one is at fault."""
+    outputs = [output for call in calls if (output := call.site(0, OUTPUT))]
+    return len({*map(_output, calls)}) == 1 or sum(math.prod(one.shape) for one in outputs) == _size(calls[0])
 
 
-def _next_event(folder: Folder, event: Event) -> Event | None:
-    seq = event.record.seq + 1
-    return folder.events[seq] if seq < len(folder.events) else None
+def _merge_steps(calls: list[Event]) -> dict[Event, Event | None]:
+    """The step follows the sharded call on every rank, with a part of the latent or all of it."""
+    found: dict[Event, Event | None] = {}
+    for steps in zip(*map(_steps_after, calls), strict=False):
+        first, by_rank = steps[0], [[step] for step in steps]
+        if not _same_rows(steps):
+            break
+        if not np.array_equal(first.sketches, steps[1].sketches):
+            merged = _merge(by_rank)
+        else:
+            # Ranks that score a whole latent must agree. Of those that draw the next one, the first may tell the rest.
+            merged = _merge([list(steps)])
+            if first.record.drew:
+                merged.disagreeing.clear()
+        found |= dict.fromkeys(steps) | {first: merged}
+    return found
+
+
+def _steps_after(call: Event) -> Iterator[Event]:
+    events = call.folder.events
+    following = (events[seq] for seq in range(call.record.seq + 1, len(events)))
+    return takewhile(lambda event: event.record.kind in ("step", "tap"), following)
 
 
 def _inputs(event: Event) -> np.ndarray:

@@ -5,7 +5,7 @@ draws noise there. A tapped step shows that outright, and so does a change in to
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
@@ -14,7 +14,7 @@ import numpy as np
 
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.run.neighbours import direction_of
-from paritycheck.run.objective import objective_of
+from paritycheck.run.objective import Objective, objective_of
 from paritycheck.run.rows import DumpRow, rows_of, same_latent
 from paritycheck.run.timesteps import CORRELATED, level_of
 
@@ -72,7 +72,7 @@ def find_samplers(folders: Sequence[Folder]) -> Samplers:
     objective = cache(lambda: objective_of(folders))
     for folder, own in stretches.items():
         training = trains(folder)
-        for chain, from_top in _trajectories(folder, own, first_seen, training):
+        for chain, from_top in _trajectories(folder, own, first_seen, objective):
             while chain and _is_old_pass(folder, chain[-1]) and objective() == "regresses":
                 chain.pop()
             if not chain:
@@ -157,17 +157,17 @@ def _continues(visit: _Visit, later: _Visit) -> bool:
 
 
 def _trajectories(
-    folder: Folder, stretches: list[list[_Visit]], first_seen: _FirstSeen, training: bool
+    folder: Folder, stretches: list[list[_Visit]], first_seen: _FirstSeen, objective: Callable[[], Objective]
 ) -> Iterator[tuple[list[_Visit], bool]]:
     """Runs that reach latents that nobody had before, each with whether it starts at the top of the schedule."""
     # A row filter keeps a trajectory's rows at some steps, and not at others.
-    whole = folder.process.row_fraction == 1
+    whole, linked = folder.process.row_fraction == 1, trains(folder)
     timesteps = {visit.timestep for stretch in stretches for visit in stretch}
     shortest = min(3, max(2, len(timesteps) - 1)) if whole else 1
     with_grad = [event for event in folder.events if event.record.kind == "call" and event.record.grad]
     top = max((level_of(rows[0]) or 0.0 for event in with_grad if (rows := rows_of([event]))), default=None)
     for stretch in stretches:
-        for chain in _chains([visit for visit in stretch if not visit.scored], linked=training):
+        for chain in _chains([visit for visit in stretch if not visit.scored], linked, objective):
             start = chain[0].timestep
             made = _made(chain, first_seen, whole)
             if len(made) >= shortest:
@@ -178,16 +178,28 @@ def _is_top(start: float | None, top: float | None) -> bool:
     return start is None or top is None or start + _ROUNDED_UP * abs(start) >= top
 
 
-def _chains(visits: list[_Visit], linked: bool) -> list[list[_Visit]]:
+def _chains(visits: list[_Visit], linked: bool, objective: Callable[[], Objective]) -> list[list[_Visit]]:
     chains = [visits[:1]] if visits else []
     for before, visit in pairwise(visits):
-        falls = before.timestep is None or visit.timestep is None or visit.timestep < before.timestep
-        same_policy = before.calls[0].record.adapters == visit.calls[0].record.adapters
-        if falls and same_policy and (not linked or _follows(before, visit)):
+        if _goes_on(before, visit) and (not linked or _follows(before, visit)):
+            # On a short schedule, the first step draws so much noise that nothing of its start is left.
+            if len(chains[-1]) == 1 and chains[1:] and _may_start(chains[-2], before) and objective() == "scores":
+                chains[-2:] = [[*chains[-2], before]]
             chains[-1].append(visit)
         else:
             chains.append([visit])
     return chains
+
+
+def _may_start(chain: list[_Visit], visit: _Visit) -> bool:
+    start = chain[0]
+    same_prompts = [row.cond() for row in start.rows] == [row.cond() for row in visit.rows]
+    return len(chain) == 1 and bool(visit.after_draw) and same_prompts and _goes_on(start, visit)
+
+
+def _goes_on(before: _Visit, visit: _Visit) -> bool:
+    falls = before.timestep is None or visit.timestep is None or visit.timestep < before.timestep
+    return falls and before.calls[0].record.adapters == visit.calls[0].record.adapters
 
 
 def _follows(before: _Visit, visit: _Visit) -> bool:

@@ -33,17 +33,25 @@ def _sampling(folder: Folder) -> Iterator[DumpRow]:
     return (row for call in islice(calls, _CALLS_LOOKED_AT) for row in rows_of([call])[:1])
 
 
-def _steps_in_time(folder: Folder) -> Iterator[tuple[float, float]]:
-    """The timesteps before and after each step to a new latent. A trainer may replay old ones in any order."""
-    trains = any(event.record.grad for event in folder.events)
+def _steps_in_time(folder: Folder) -> list[tuple[float, float]]:
+    """The timesteps before and after each step to a new latent.
+
+    A trainer may replay latents, or noise them afresh, in any order. So the steps between latents that it never trains
+    count, and failing those, the steps that drew noise.
+    """
+    with_grad = (event for event in folder.events if event.record.kind == "call" and event.record.grad)
+    trained = {row.key for row in rows_of(with_grad)}
     seen: set[int] = set()
+    untrained, drawn = [], []
     for row, later in pairwise(_sampling(folder)):
         seen.add(row.latent.digest)
-        is_step = later.latent.digest not in seen and (later.record.drew_before is not False or not trains)
-        if is_step and direction_of(row.sketch) @ direction_of(later.sketch) > CORRELATED:
+        if later.latent.digest not in seen and direction_of(row.sketch) @ direction_of(later.sketch) > CORRELATED:
             before, after = timesteps_of(row), timesteps_of(later)
             if before is not None and after is not None and not np.array_equal(before, after):
-                yield float(before.mean()), float(after.mean())
+                step = float(before.mean()), float(after.mean())
+                untrained += [step] * trained.isdisjoint((row.key, later.key))
+                drawn += [step] * (later.record.drew_before is not False)
+    return untrained or drawn
 
 
 def settle_timesteps(dumps: Sequence[Dump]) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 import paritycheck
 from paritycheck.dump.reader import open_dump
+from paritycheck.dump.schema import ROSTERS
 from paritycheck.errors import InputError
 from tests.labs.forks import captured, dump_loop
 from tests.support import cli
@@ -43,9 +44,17 @@ def name(options):
 
 
 def without_engine(folder):
+    return without(folder, grad=False)
+
+
+def without(folder, *, grad):
+    """As if those processes had never been captured."""
     for process in open_dump(folder).folders:
-        if not any(event.record.grad for event in process.events):
+        if any(event.record.grad for event in process.events) == grad:
             shutil.rmtree(process.path)
+            for roster in folder.glob(ROSTERS):
+                if process.path.name in roster.read_text():
+                    roster.unlink()
     return folder
 
 
@@ -154,7 +163,7 @@ def test_a_merged_engine_passes_only_once_its_values_are_compared(tmp_path):
 def test_a_trainer_alone_is_judged_and_recorded(tmp_path):
     first, again, summed, frozen = (
         without_engine(dump(tmp_path / str(number), engine=True, **options))
-        for number, options in enumerate([{}, {}, {"scale": 3.0}, {"fault": "frozen"}])
+        for number, options in enumerate([{}, {}, {"scale": 3.0}, {"fault": "frozen", "reference": True}])
     )
     result = paritycheck.compare(first)
     assert (told(result), result.warnings, result.nft.has_rollout) == (["parity"], (), False)
@@ -181,10 +190,47 @@ def test_another_runs_rollout_does_not_pass(tmp_path):
         without_engine(dump(tmp_path / "trainer", engine=True)),
         dump(tmp_path / "other", engine=True, seed=1),
     )
-    for process in open_dump(other).folders:
-        if any(event.record.grad for event in process.events):
-            shutil.rmtree(process.path)
-    assert paritycheck.compare(trainer, other).verdict in ("mismatch", "inconclusive")
+    result = paritycheck.compare(trainer, without(other, grad=True))
+    assert result.verdict != "parity" and "hold none of the rollout's samples" in (*result.failures, *result.doubts)[0]
+
+
+def reinforcing(beside):
+    """A loss with no ratio on the rollout's own latents. `beside` is the pass without grad that goes with each."""
+    import copy
+
+    import torch
+
+    from tests.labs import nft
+
+    o = nft.SimpleNamespace(**nft.DEFAULTS | {"solver": "sde"})
+    model = nft.build(o)
+    average = copy.deepcopy(model)
+    optimizer = torch.optim.AdamW(nft.weights_of(model, o), lr=0.02)
+    for number in range(3):
+        with paritycheck.label("ignore"):
+            data = nft.sample(model, o, number)
+        for sigma, x, following in zip(nft.SIGMAS, data["xs"], data["xs"][1:], strict=False):
+            given = x, (1000 * sigma).repeat(len(x)), data["text"]
+            with torch.no_grad():
+                other = {"average": average, "itself": model}[beside](*given)
+            out = model(*given)
+            ((following - x + 0.2 * out).square().mean() + (out - other).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        nft.load(nft.weights_of(average, o), nft.weights_of(model, o))
+
+
+@pytest.mark.parametrize("beside", ["average", "itself"])
+def test_reinforce_is_not_taken_for_an_nft_trainer_alone(tmp_path, beside):
+    captured(tmp_path, reinforcing, beside)
+    with pytest.raises(InputError, match="train side alone"):
+        paritycheck.compare(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{"old": None}, {"old": "model", "fault": "frozen"}], ids=["SFT", "DPO"])
+def test_noised_latents_alone_do_not_make_a_trainer_nft(tmp_path, options):
+    with pytest.raises(InputError, match="train side alone"):
+        paritycheck.compare(without_engine(dump(tmp_path, engine=True, **options)))
 
 
 def corrupting(mode, *, how, **options):

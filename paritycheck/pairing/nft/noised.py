@@ -58,19 +58,12 @@ class Noised:
         return found
 
 
-def _with_roles(passes: list[Passes], rollout: Sequence[DumpRow]) -> Noised:
+def with_roles(passes: list[Passes], rollout: Sequence[DumpRow]) -> Noised:
     old = old_rows(passes, {row.event for row in rollout})
     roles: dict[DumpRow, Role] = {row: "reference" for one in passes for row in one.others}
     calls = {row.event for row in old.values()}
     roles |= {row: "old" for row in roles if row.event in calls}
     return Noised(passes, old, roles | {one.policy: "policy" for one in passes})
-
-
-def trainer_alone(rows: Sequence[DumpRow]) -> Noised | None:
-    """With no rollout, NFT shows as a loss without a ratio, beside an old policy that runs on the trained latents."""
-    noised = _with_roles(passes_of(rows), ())
-    is_nft = 2 * len(noised.old) > len(noised.passes)
-    return noised if is_nft and objective_of({row.event.folder for row in rows}) == "regresses" else None
 
 
 def _replays(tried: Sequence[DumpRow], rollout: Index, steps: Mapping[DumpRow, int]) -> bool:
@@ -116,7 +109,7 @@ def pair_noised(
         tried, rollout, steps
     ):
         return None
-    found = _with_roles(passes_of(rows), rollout)
+    found = with_roles(passes_of(rows), rollout)
     times = found.times
     theirs = schedule_of(rollout, times)
     ours = Schedule.of([*{times.of(row) for row in trained}], theirs.falls)

@@ -54,11 +54,35 @@ def unshard(pair: Pair) -> Pair:
     if not (engine_of(left.event.layout) or engine_of(right.event.layout)):
         found = discover_renames([pair])
         renames = str, lambda path: found.get(path, path)
+    ours, theirs = _telling_parts(pair, renames)
     if isinstance(left.event, Sharded):
-        left = _assemble(left, left.event, renames[0], _references(right, renames[1]), isinstance(right.event, Sharded))
+        both_sharded = isinstance(right.event, Sharded)
+        left = _assemble(left, left.event, renames[0], _references(right, renames[1]), ours, both_sharded)
     if isinstance(right.event, Sharded):
-        right = _assemble(right, right.event, renames[1], _references(left, renames[0]), False)
+        right = _assemble(right, right.event, renames[1], _references(left, renames[0]), theirs, False)
     return Pair(left, right, pair.members, pair.step, (pair.left, pair.right))
+
+
+def _telling_parts(pair: Pair, renames: tuple[Rename, Rename]) -> tuple[dict[str, Stored], dict[str, Stored]]:
+    """Sides that are sharded alike are compared rank by rank, which needs no values.
+
+    Where there are none to join, the first rank's part that differs stands for the tensor.
+    """
+    found: tuple[dict[str, Stored], dict[str, Stored]] = {}, {}
+    grids = [row.event.grid for row in pair if isinstance(row.event, Sharded)]
+    if len(grids) < 2 or [*map(len, grids[0])] != [*map(len, grids[1])]:
+        return found
+    ours, theirs = (
+        [_references(DumpRow(rank, row.index, row.key), rename) for line in grid for rank in line]
+        for row, grid, rename in zip(pair, grids, renames, strict=True)
+    )
+    for key in set(ours[0]).intersection(*ours, *theirs):
+        parts = [(a[key], b[key]) for a, b in zip(ours, theirs, strict=True)]
+        is_cut = any(not part.equals(first) for both in parts for part, first in zip(both, parts[0], strict=True))
+        alike = is_cut and all(a.shape == b.shape for a, b in parts)
+        if alike and not all(part.kept for both in parts for part in both):
+            found[0][key], found[1][key] = next(((a, b) for a, b in parts if not a.equals(b)), parts[0])
+    return found
 
 
 def _key(slot: Slot, rename: Rename, seen: dict[str, int]) -> str:
@@ -78,7 +102,12 @@ def _references(row: DumpRow, rename: Rename) -> dict[str, Stored]:
 
 
 def _assemble(
-    row: DumpRow, event: Sharded, rename: Rename, references: dict[str, Stored], both_sharded: bool
+    row: DumpRow,
+    event: Sharded,
+    rename: Rename,
+    references: dict[str, Stored],
+    telling: dict[str, Stored],
+    both_sharded: bool,
 ) -> DumpRow:
     slots: list[Slot] = []
     digests: list[int] = []
@@ -94,7 +123,9 @@ def _assemble(
         done.add(slot.site)
         tensor: Stored | None = event.tensor(row.index, index)
         grid = [[part for rank in line if (part := rank.site(row.index, slot.site))] for line in event.grid]
-        if key in references and all(len(parts) == len(event.grid[0]) for parts in grid):
+        if key in telling:
+            tensor = telling[key]
+        elif key in references and all(len(parts) == len(event.grid[0]) for parts in grid):
             joined = _join_alone(grid, references[key]) if both_sharded else join(grid, references[key], whole.segments)
             tensor = joined.tensor if joined else None
             if tensor is not None and len(tensor.shape) == len(grid[0][0].shape):

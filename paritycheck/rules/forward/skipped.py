@@ -34,7 +34,7 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     name, rename = case.who[side], view.plan.renames[side]
     steps: dict[bool, set[int]] = defaultdict(set)
     for group in case.judgement.matching.groups:
-        ran = paths[0] in _modules_run(group.pairs[0][side].event.table, rename)
+        ran = paths[0] in _modules_run(group.pairs[0].recorded[side].event.table, rename)
         steps[ran] |= {pair.step for pair in group.pairs}
     named = ", ".join(paths[:_MAX_NAMED]) + (f" and {len(paths) - _MAX_NAMED} more" if paths[_MAX_NAMED:] else "")
     caches = caches_on(row.event.layout)
@@ -79,7 +79,8 @@ def _ever_run(case: Case, view: View, side: int) -> set[str]:
 
 
 def _find(case: Case, view: View) -> Iterator[tuple[str, tuple[int, list[str]]]]:
-    rows = view.pair.left, view.pair.right
+    # A sharded row that was put together lacks the sites that had no values to join.
+    rows = view.pair.recorded
     for side, row in enumerate(rows):
         if not view.plan.one_sided[1 - side] or row.record.compiled:
             continue

@@ -151,7 +151,7 @@ def _unknown(case: Case, nft: Nft, use: Use) -> Entry:
 
 RULE = Rule(
     id="old-policy",
-    title="The samples of an NFT run were not made with the weights of its old policy.",
+    title="The rollout's weights are not those of NFT's old policy.",
     evidence="The old policy is the pass without grad on the trained latents: another adapter, another model, or an "
     "average that is swapped into the weights. Its parameters are compared by digest with those that made each traced "
     "sample. The finding says whether the rollout had the trained weights, stale ones, or others. A trainer with no "

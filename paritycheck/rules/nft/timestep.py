@@ -114,7 +114,7 @@ def _level(nft: Nft, site: str) -> Finding | None:
 
 RULE = Rule(
     id="nft-timestep",
-    title="An NFT trainer's timestep is not in the rollout's units or dtype, or does not state its latent's noise.",
+    title="An NFT trainer's timestep does not match the rollout's, or its own noise.",
     evidence="Units and dtypes are read from the calls. A timestep is rounded if a cast of one side's values gives all "
     "of the other's. The share of noise in each latent is measured against the sample that it was made from, and must "
     "lie within six standard errors of what the timestep states.",

@@ -12,6 +12,7 @@ from paritycheck.result import Finding
 from paritycheck.result.entry import Entry, fault, note
 from paritycheck.rules.update.jobs import GRADIENT_SITE, UPDATE_SITE
 from paritycheck.run.jobs import Job, JobUpdate, Whole
+from paritycheck.run.ranks import Sharded
 from paritycheck.run.rows import DumpRow
 from paritycheck.words import listed
 
@@ -21,6 +22,14 @@ _ROUNDING_IN_SINGLE, _ROUNDING_IN_HALF = 0.01, 0.1
 _IN_ORDER = 1e-3
 # Other shards have other samples of a weight, so the update's size is known only roughly.
 _RESAMPLED = 0.25
+# One weight's gradient may be this many times further off than the whole.
+_ALONE = 3
+# One whose share of the whole is below this part of the tolerance may be nothing but rounding, as a key's bias is.
+_SLIGHT = 0.3
+_SUM_THE_SHARES = (
+    "The trainer splits its sequence: the backward pass of each gather must sum every rank's share of the gradient, "
+    "and wait for it."
+)
 _AVERAGE_ONCE = (
     "Check how the loss is averaged over accumulation steps and ranks: a sum where the other run has a mean, or a "
     "division made twice."
@@ -207,16 +216,25 @@ def _of_gradient(
             norms,
             confirmed=bool(common),
         )
-    if not (before.equal and common and _distance(common, 1) > tolerance):
+    apart = _far_apart(common, tolerance)
+    if not (before.equal and common and (apart or _distance(common, 1) > tolerance)):
         return None
-    apart = sorted(common, key=lambda name: -math.dist(*((weight.norm, weight.total) for weight in common[name])))
-    return _finding(
-        GRADIENT_SITE,
-        f"The gradients differ by about {_distance(common, 1):.0%} from update {left.number}, on equal forwards.",
-        "Compare the two losses: their advantages, old log-probs and KL terms, and which samples each update takes.",
-        norms,
-        f"The furthest apart are {listed(apart[:3])}.",
-    )
+    summary = f"The gradients differ by about {_distance(common, 1):.0%} from update {left.number}, on equal forwards."
+    if apart:
+        summary += f" The furthest apart is {apart[0]}, by about {_distance({'': common[apart[0]]}, 1):.0%}."
+    fix = "Compare the two losses: their advantages, old log-probs and KL terms, and which samples each update takes."
+    if any(isinstance(row.event, Sharded) and row.record.grad for rows in case.rows for row in rows):
+        fix = f"{_SUM_THE_SHARES} {fix}"
+    return _finding(GRADIENT_SITE, summary, fix, norms, *[f"Also far apart: {listed(apart[1:])}."] * (len(apart) > 1))
+
+
+def _far_apart(common: dict[str, tuple[Whole, Whole]], tolerance: float) -> list[str]:
+    """A fault in one layer's backward pass is lost in the whole gradient. The furthest apart come first."""
+    least = _SLIGHT * tolerance * math.hypot(*(weight.norm for weight, _ in common.values()))
+    distances = {
+        name: _distance({name: both}, 1) for name, both in common.items() if max(one.norm for one in both) > least
+    }
+    return sorted((name for name in distances if distances[name] > _ALONE * tolerance), key=lambda n: -distances[n])
 
 
 def _of_update(case: Case, left: JobUpdate, right: JobUpdate, exact: bool, tolerance: float) -> Finding | None:
