@@ -13,8 +13,11 @@ from benchmarks.capture import IMAGE_TOKENS, TEXT_TOKENS, _dit, in_new_process
 ROUNDS, STEPS = 8, 3
 
 
-def _trainer(lora: bool) -> tuple[Any, Callable[[], None]]:
-    """An update after each backward pass of one sample. Accumulation and larger batches only thin the cost."""
+def _trainer(lora: bool, full_loss: bool) -> tuple[Any, Callable[[], None]]:
+    """An update after each backward pass of one sample. Accumulation and larger batches only thin the cost.
+
+    `full_loss` gives every observer work: it adds a KL term, a constant, checkpointed blocks and a clip.
+    """
     import torch
     from peft import LoraConfig, get_peft_model
 
@@ -22,7 +25,10 @@ def _trainer(lora: bool) -> tuple[Any, Callable[[], None]]:
     torch.manual_seed(0)
     adapter = LoraConfig(r=32, init_lora_weights="gaussian", target_modules=["to_q", "to_k", "to_v", "to_out.0"])
     dit = get_peft_model(_dit(), adapter) if lora else _dit()
-    optimizer = torch.optim.AdamW([weight for weight in dit.parameters() if weight.requires_grad], lr=1e-5)
+    weights = [weight for weight in dit.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=1e-5)
+    if full_loss:
+        dit.enable_gradient_checkpointing()
     side = 2 * round(IMAGE_TOKENS[0] ** 0.5)
 
     def step() -> None:
@@ -32,7 +38,11 @@ def _trainer(lora: bool) -> tuple[Any, Callable[[], None]]:
         mean = latent - 0.1 * (negative + 4.5 * (positive - negative))
         log_prob = -((following - mean) ** 2).mean((1, 2, 3))
         ratio = torch.exp(log_prob - log_prob.detach())
-        torch.maximum(-ratio, -ratio.clamp(1 - 1e-4, 1 + 1e-4)).mean().backward()
+        loss = torch.maximum(-ratio, -ratio.clamp(1 - 1e-4, 1 + 1e-4)).mean()
+        # A stored mean stands for the reference's, whose pass would make the step longer and the share smaller.
+        (loss + (mean - following).square().mean() + 0.01 if full_loss else loss).backward()
+        if full_loss:
+            torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -55,12 +65,14 @@ def _cpu_seconds(dit: Any, step: Callable[[], None], loss: bool) -> list[float]:
         files = read_loss(open_dump(folder).folders[0])
         if not len(files.updates) == sum(len(each.ratios) for each in files.backwards) == loss * (1 + STEPS):
             raise RuntimeError("the capture that was timed lacks some ratios or updates")
+        if not all(each.accumulation for each in files.updates) or any(b.terms is None for b in files.backwards):
+            raise RuntimeError("the capture that was timed did not follow every term and gradient")
     return [end - start for start, end in pairwise(clock)]
 
 
-def overhead(lora: bool) -> tuple[float, float]:
+def overhead(lora: bool, full_loss: bool) -> tuple[float, float]:
     """A captured step's CPU seconds, and the multiple of it with the loss followed. The two take turns."""
-    dit, step = _trainer(lora)
+    dit, step = _trainer(lora, full_loss)
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for turn in range(ROUNDS):
         for loss in (False, True)[:: 1 if turn % 2 else -1]:
@@ -71,8 +83,12 @@ def overhead(lora: bool) -> tuple[float, float]:
 
 def loss_table() -> Iterator[Sequence[str]]:
     yield "A training step under capture", "With `--no-loss`", "By default", "Target"
-    for title, lora in (("LoRA of rank 32", True), ("All weights trained", False)):
-        seconds, ratio = in_new_process(overhead, lora)
+    for title, *options in (
+        ("LoRA of rank 32", True, False),
+        ("LoRA, with a KL term, checkpointing and a clip", True, True),
+        ("All weights trained", False, False),
+    ):
+        seconds, ratio = in_new_process(overhead, *options)
         yield title, f"{seconds:.2f} s", f"{ratio:.3f}x", "1.05x"
 
 

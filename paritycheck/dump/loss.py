@@ -17,6 +17,8 @@ from paritycheck.dump.schema import MAX_JSON_BYTES, Count, Hex, Shape
 
 # The elements kept of each row of a residual, and watched in each weight.
 SAMPLED = 1024
+# An average of a weight is stuck if it moves under this share of the elements that lag. Fewer than these show nothing.
+LEAST_MOVED, _FEWEST_LAGGING = 0.25, 8
 
 _NAME = re.compile(r"loss-(\d{8,})-([0-9a-f]{16})\.json")
 Size = Annotated[float, Meta(ge=0)]
@@ -78,6 +80,8 @@ class Ratio(Struct, frozen=True, kw_only=True):
     # The bounds of the clamp that the loss puts on it.
     clip: tuple[float, float] | None
     residuals: tuple[Residual, ...]
+    # Whether a sample's loss is the larger of its clipped and its unclipped form, and whether one's is the smaller.
+    takes: tuple[bool, bool] = (False, False)
 
     def __post_init__(self) -> None:
         if (
@@ -126,6 +130,8 @@ class Backward(Struct, frozen=True, kw_only=True, tag="backward"):
     constant: float | None = None
     crossed: Crossing | None = None
     recomputed: Recomputed | None = None
+    # What the update's earlier passes had made was cleared before this one.
+    afresh: bool = False
 
     @property
     def policy_ratios(self) -> list[Ratio]:
@@ -187,14 +193,15 @@ class Accumulation(Struct, frozen=True, kw_only=True):
     rescaled: Count
     changed: Count
     dtype: str
-    weights: Annotated[int, Meta(ge=1)]
+    # For each weight, its parameter group in the optimizer.
+    groups: Annotated[tuple[Count, ...], Meta(min_length=1)]
     # float32, [4, weights, elements]: the sum of what the passes added, what the last one left, what the first one
     # found from before the last step, and what the optimizer was given.
     elements: bytes
     clips: tuple[Clip, ...] = ()
 
     def __post_init__(self) -> None:
-        if not self.elements or len(self.elements) % (16 * self.weights):
+        if not self.elements or len(self.elements) % (16 * len(self.groups)):
             raise ValueError("the followed elements do not fit their weights")
 
 
@@ -219,11 +226,17 @@ class Average(Struct, frozen=True, kw_only=True):
     model: Count
     adapter: str
     dtype: str
-    # Those that are not the trained weights', rounded; and of these, those that moved.
-    apart: Count
-    moved: Count
-    # Those that stayed, although they lay many more last bits from the trained weights than some that moved.
-    overdue: Count
+    # For each weight: the elements that lay several last bits from the trained weight, and those of them that moved.
+    lagging: tuple[tuple[Count, Count], ...]
+    # It is a cast of the trained weights, or of an average in fp32. That is only looked into where it seems stuck.
+    is_cast: bool = False
+
+    @property
+    def stuck(self) -> list[tuple[int, int]]:
+        """Empty unless a fair part of the weights that lag is stuck. LoRA's B starts at zero, so at first it moves."""
+        shown = [(behind, moved) for behind, moved in self.lagging if behind >= _FEWEST_LAGGING]
+        stuck = [(behind, moved) for behind, moved in shown if moved < LEAST_MOVED * behind]
+        return stuck if 3 * len(stuck) >= len(shown) else []
 
 
 class Optimizer(Struct, frozen=True, kw_only=True):
@@ -247,12 +260,15 @@ class Update(Struct, frozen=True, kw_only=True, tag="update"):
     optimizer: Optimizer = Optimizer()
     # The cosine between the sampled elements' change and their gradient.
     slope: float | None = None
+    # Of the sampled elements that had a gradient, were not zero and changed: those that went towards zero, and all.
+    shrunk: tuple[Count, Count] = (0, 0)
     accumulation: Accumulation | None = None
     masters: Masters | None = None
     drift: Drift | None = None
     averages: tuple[Average, ...] = ()
-    # The trained DiTs' weights that have a gradient, and that no optimizer holds.
+    # The trained DiTs' weights that have a gradient, and that no optimizer holds; and those that another one does.
     unheld: tuple[str, ...] = ()
+    waiting: tuple[str, ...] = ()
 
 
 def encode_entry(number: int, entry: Backward | Update) -> tuple[str, bytes]:

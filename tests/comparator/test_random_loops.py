@@ -1,6 +1,6 @@
 """Loops drawn at random, with one fault or none, are judged as their own log-prob gaps say.
 
-`python -m tests.comparator.test_random_loops DRAWS [FIRST SEED]` prints each wrong verdict, and the counts.
+`python -m tests.comparator.test_random_loops DRAWS [FIRST SEED [training]]` prints each wrong verdict, and the counts.
 """
 
 import random
@@ -13,6 +13,7 @@ import pytest
 
 from paritycheck import InputError, compare
 from paritycheck.dump.reader import open_dump
+from tests.labs import chain
 from tests.labs.forks import dump_loop
 
 DIT_FAULTS = ["t_round", "x_round", "x_scale", "x_noise", "off_by_one", "cond_roll", "cond_wrong", "x_nan", "weights"]
@@ -119,12 +120,29 @@ def test_a_fault_is_named_and_a_healthy_loop_passes(seed, tmp_path):
     assert not outcome(seed, tmp_path).startswith(("false", "wrong")), draw(seed)
 
 
+def outcome_of_training(seed, folder):
+    """The same for a loop whose forward is exact, with habits and perhaps a fault of its loss or its update."""
+    options, rule = chain.draw(seed)
+    result = compare(*dump_loop(folder, **options)[0])
+    seen = [*(finding.cause for finding in result.findings), *(f"a warning, {text}" for text in result.warnings)]
+    if not rule:
+        return "right" if result.verdict == "parity" and not seen else f"false alarm: {seen or result.verdict}"
+    return "right" if seen[:1] == [rule] else f"{'false pass' if result.verdict == 'parity' else 'wrong'}: {seen}"
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.extended) for n in range(8, 150))])
+def test_a_fault_of_the_training_is_named_and_its_healthy_habits_pass(seed, tmp_path):
+    assert outcome_of_training(seed, tmp_path) == "right", chain.draw(seed)
+
+
 if __name__ == "__main__":
     first, counts = int(sys.argv[2]) if sys.argv[2:] else 0, Counter()
+    training = sys.argv[3:] == ["training"]
     for seed in range(first, first + int(sys.argv[1])):
         with tempfile.TemporaryDirectory() as scratch:
-            how = outcome(seed, Path(scratch))
-        counts["with a fault" if draw(seed).get("fault") else "healthy", how] += 1
+            how = (outcome_of_training if training else outcome)(seed, Path(scratch))
+        options, fault = chain.draw(seed) if training else (draw(seed), draw(seed).get("fault"))
+        counts["with a fault" if fault else "healthy", how] += 1
         if how != "right":
-            print(seed, how, draw(seed), flush=True)
+            print(seed, how, options, flush=True)
     print(*(f"{count} {': '.join(kind)}" for kind, count in sorted(counts.items())), sep="\n")

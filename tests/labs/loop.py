@@ -2,16 +2,20 @@
 
 `run` takes the mode (both, rollout or train) and the keys of DEFAULTS. Every option but `fault` is healthy. The faults
 are the `bug` names below, and `weights` for a broken sync; `when` limits one to a batch b, a step i or an epoch e.
+With `habits`, even none, the loop has GRPO's loss and the seeds and the update that `habits.py` gives it.
 """
 
 import contextlib
 import copy
+import functools
 import math
 from types import SimpleNamespace
 
 import torch
 from diffusers import SD3Transformer2DModel
 from peft import LoraConfig, get_peft_model
+
+from tests.labs import habits
 
 DEFAULTS = {
     "T": 4,
@@ -42,11 +46,20 @@ DEFAULTS = {
     "hook": None,
     "steps": None,
     "dtype": None,
+    "habits": None,
+    "toy": False,
 }
 
 
 def build(o):
     torch.manual_seed(1)
+    m = habits.Toy(o.ckpt) if o.toy else sd3(o)
+    if o.lora:
+        m = get_peft_model(m, LoraConfig(r=2, lora_alpha=4, init_lora_weights=False, target_modules=["to_q", "to_v"]))
+    return m.to(getattr(torch, o.dtype)) if o.dtype else m
+
+
+def sd3(o):
     m = SD3Transformer2DModel(
         sample_size=o.size,
         patch_size=2,
@@ -67,9 +80,7 @@ def build(o):
         m.pos_embed.register_forward_hook(
             lambda mod, a, out: out.requires_grad_(True) if torch.is_grad_enabled() else out
         )
-    if o.lora:
-        m = get_peft_model(m, LoraConfig(r=2, lora_alpha=4, init_lora_weights=False, target_modules=["to_q", "to_v"]))
-    return m.to(getattr(torch, o.dtype)) if o.dtype else m
+    return m
 
 
 def options(**kw):
@@ -84,7 +95,7 @@ def sde_step(model_output, sample, sigma, sigma_next, prev_sample=None, noise_le
     mean = x * (1 + std**2 / (2 * sigma) * dt) + v * (1 + std**2 * (1 - sigma) / (2 * sigma)) * dt
     s = std * torch.sqrt(-dt)
     if prev_sample is None:
-        prev_sample = mean + s * torch.randn_like(x)
+        prev_sample = mean + s * torch.randn_like(x[:1] if bug == "one_noise" else x)
     lp = -((prev_sample.detach() - mean) ** 2) / (2 * s**2) - torch.log(s) - 0.5 * math.log(2 * math.pi)
     lp = lp.sum((1, 2, 3)) if bug == "lp_sum" else lp.mean((1, 2, 3))
     lp = {"lp_sign": -lp, "lp_factor": 2 * lp, "lp_offset": lp + 0.25, "lp_half": lp.bfloat16().float()}.get(bug, lp)
@@ -130,23 +141,34 @@ def sample(m, o, seed):
     c, p = torch.randn(o.B, 6, 16, generator=gen), torch.randn(o.B, 8, generator=gen)
     if o.dup:
         c, p = c[:1].repeat(o.B, 1, 1), p[:1].repeat(o.B, 1)
-    x = torch.randn(o.B, 4, o.size, o.size, generator=gen)
+    names = set(o.habits or ())
+    x = habits.start_of(names, torch.randn(o.B, 4, o.size, o.size, generator=gen), seed)
     if o.same_noise:
         x = x[:1].repeat(o.B, 1, 1, 1)
     xs, lps = [x], []
     for i in range(o.T):
         v = predict(m, o, x, (S[i] * 1000).repeat(o.B), c, p)
-        x, lp = sde_step(v, x, S[i], S[i + 1], ret="two" if o.ret == "lp" else o.ret)[:2]
+        habits.seed_step(names, seed, i)
+        bug = "one_noise" if "one-noise" in names else None
+        x, lp = sde_step(v, x, S[i], S[i + 1], bug=bug, ret="two" if o.ret == "lp" else o.ret)[:2]
         xs.append(x)
         lps.append(lp)
     return {"x": torch.stack(xs, 1), "lp": torch.stack(lps, 1), "c": c, "p": p}
 
 
 def replay(m, o, d, i, bug=None):
+    return score(o, d, i, bug, m)[0]
+
+
+def score(o, d, i, bug, m, other_bug=None):
+    """The log-probs, and the guided output."""
+    bug = other_bug or bug
     S, x, nxt, c, p = sigmas(o), d["x"][:, i], d["x"][:, i + 1], d["c"], d["p"]
     t = (S[i] * 1000).repeat(len(x))
     if bug == "t_round":
         t = t.bfloat16().float()
+    if bug == "t_other":
+        t = t / 1000
     if bug == "x_round":
         x = x.bfloat16().float()
     if bug == "x_scale":
@@ -165,7 +187,7 @@ def replay(m, o, d, i, bug=None):
         x = x * float("nan")
     v = predict(m, o, x, t, c, p, g=1.0 if bug == "guidance" else None, bug=bug)
     r = sde_step(v, x, S[i], S[i + 1], nxt, 0.35 if bug == "noise_level" else 0.7, bug, o.ret)
-    return r if o.ret == "lp" else r[1]
+    return r if o.ret == "lp" else r[1], v
 
 
 def run(mode, model=None, **kw):
@@ -174,10 +196,11 @@ def run(mode, model=None, **kw):
     m = model or build(o)
     hook = o.hook or (lambda *a: None)
     params = [p for p in m.parameters() if p.requires_grad]
+    own = None if o.habits is None else habits.Habits(m, o.habits)
     if mode == "train" and o.fault == "weights":  # a broken sync: the trainer's adapter is not the rollout's
         for q in params:
             q.data += 0.5
-    opt = torch.optim.AdamW(params, lr=0.01) if mode != "rollout" and o.opt == "adamw" else None
+    opt = torch.optim.AdamW(params, lr=0.01) if mode != "rollout" and o.opt == "adamw" and not own else None
     ref = copy.deepcopy(m).requires_grad_(False) if o.kl == "copy" and mode != "rollout" else None
     torch.manual_seed(o.seed)
     gaps = []
@@ -213,16 +236,22 @@ def run(mode, model=None, **kw):
                 if o.kl == "before":
                     with torch.no_grad(), m.disable_adapter():
                         replay(m, o, d, i)
-                lp = replay(m, o, d, i, bug(b, i))
+                if own:
+                    lp = own.train(functools.partial(score, o, d, i, bug(b, i)), d, d["lp"][:, i])
+                else:
+                    lp = replay(m, o, d, i, bug(b, i))
                 if o.kl in ("after", "copy"):
                     with torch.no_grad(), contextlib.nullcontext() if ref else m.disable_adapter():
                         replay(ref or m, o, d, i)
                 if b < per:
                     gaps.append((lp - d["lp"][:, i]).abs().max().item())
-                (-(lp - d["lp"][:, i]).clamp(-5, 5).exp().mean()).backward()
+                if not own:
+                    (-(lp - d["lp"][:, i]).clamp(-5, 5).exp().mean()).backward()
                 hook("after_backward", m, opt, (epoch, b, i))
             if (b + 1) % per == 0:
-                if opt:
+                if own:
+                    own.step()
+                elif opt:
                     opt.step()
                     opt.zero_grad()
                 else:
@@ -231,5 +260,7 @@ def run(mode, model=None, **kw):
                             if q.grad is not None:
                                 q -= 0.01 * q.grad.sign()
                                 q.grad = None
+        if own:
+            own.end_round(lambda model: sample(model, o, 999))
         hook("end", m, opt, epoch)
     return gaps

@@ -54,22 +54,50 @@ def with_zero(model, optimizer, stage, scale):
     return engine, update
 
 
+@contextlib.contextmanager
+def without_sync(model):
+    if hasattr(model, "no_sync"):
+        with model.no_sync():
+            yield
+    else:
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+
+def clip(model):
+    if isinstance(model, FullyShardedDataParallel):
+        model.clip_grad_norm_(1e-3)
+    else:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+
+
 def train(case, rank, out):
     stack, _, fault = case.partition(":")
-    options = lab.Options(fault=fault, taps="rollout", epochs=1 + (fault == "local-sgd"))
+    options = lab.Options(fault=fault, taps="rollout", epochs=1 + (fault in ("local-sgd", "accumulated", "never-zero")))
     model = bare = lab.build(options)
     if out:
         paritycheck.attach(model, out, taps=[lab.TAP])
     model = wrap(model, stack)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1 * (1 + rank * (fault == "rates")))
     scale = {"summed": 2, "nan": float("nan")}.get(fault, 1)
+    unsynced = {"no-sync": lab.STEPS, "accumulated": lab.STEPS - 1}.get(fault, 0)
 
     def update(model, optimizer, losses):
-        with model.no_sync() if fault == "no-sync" else contextlib.nullcontext():
-            for loss in losses:
-                (loss * scale).backward()
+        for index in range(lab.STEPS):
+            if fault == "zero-inside":
+                optimizer.zero_grad()
+            with without_sync(model) if index < unsynced else contextlib.nullcontext():
+                (next(losses) * scale).backward()
+            if fault == "clip-inside":
+                clip(model)
+        for weight in bare.parameters() if fault == "by-hand" else ():
+            dist.all_reduce(weight.grad.div_(2))
+        if fault in ("accumulated", "by-hand"):
+            clip(model)
         optimizer.step()
-        optimizer.zero_grad()
+        if fault != "never-zero":
+            optimizer.zero_grad()
         for weight in bare.parameters() if fault == "local-sgd" else ():
             dist.all_reduce(weight.data.div_(2))
 
@@ -87,7 +115,7 @@ def run_rank(folder, cases, rank):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     for case in cases:
         collectives = train(case, rank, folder / case)
-        assert ":" in case or collectives == train(case, rank, None)
+        assert case.partition(":")[2] not in ("", "accumulated") or collectives == train(case, rank, None)
     dist.barrier()
     os._exit(0)
 

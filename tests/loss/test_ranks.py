@@ -17,7 +17,8 @@ STACKS = ["ddp", "fsdp2", "fsdp1-flat"]
 RARER = ["hsdp", "fsdp1-original", "fsdp1-whole"]
 ZERO = ["zero2", "zero3"]
 FAULTS = ["", ":shuffled", ":detached", ":nan", ":summed"]
-DRIFTS = ["ddp:bypassed", "ddp:no-sync", "ddp:rates", "plain:alone", "plain:local-sgd"]
+DRIFTS = ["ddp:bypassed", "ddp:no-sync", "ddp:rates", "plain:alone", "plain:local-sgd", "plain:by-hand"]
+SPOILED = {":zero-inside": "are cleared between", ":clip-inside": "clipped or scaled", ":never-zero": "never cleared"}
 EVERY = [
     *STACKS,
     *(pytest.param(stack, marks=pytest.mark.extended) for stack in RARER),
@@ -36,7 +37,8 @@ def run(folder, cases, path=""):
 
 @pytest.fixture(scope="module")
 def dumps(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("ranks"), [*(stack + fault for stack in STACKS for fault in FAULTS), *DRIFTS])
+    cases = (stack + fault for stack in STACKS for fault in (*FAULTS, *SPOILED, ":accumulated"))
+    return run(tmp_path_factory.mktemp("ranks"), [*cases, *DRIFTS])
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +91,20 @@ def test_another_sharding_gives_ddps_gradient_unless_it_sums(dumps, of_stack, st
 def test_replicas_that_disagree(dumps, case, cause, words):
     result = paritycheck.compare(dumps / case)
     assert (result.verdict, causes(result)) == ("mismatch", [cause]) and words in said(result), said(result)
+
+
+@pytest.mark.parametrize("case", [*(f"{stack}:accumulated" for stack in STACKS), "plain:by-hand"])
+def test_a_gradient_that_is_shared_and_clipped_only_at_the_end(dumps, case):
+    result = paritycheck.compare(dumps / case)
+    assert (result.verdict, result.warnings) == ("parity", ()), said(result)
+    assert result.loss.updates[0].gradient_norm == pytest.approx(1e-3, rel=0.01)
+
+
+@pytest.mark.parametrize("fault", SPOILED)
+@pytest.mark.parametrize("stack", STACKS)
+def test_an_accumulation_that_is_spoiled(dumps, stack, fault):
+    result = paritycheck.compare(dumps / (stack + fault))
+    assert failed(result, "accumulation", SPOILED[fault]) and causes(result) == ["accumulation"], said(result)
 
 
 def test_replicas_that_are_averaged_after_each_update(dumps):

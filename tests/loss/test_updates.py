@@ -110,6 +110,15 @@ def test_weights_that_the_output_may_have_no_use_for_get_a_warning(judge, unused
     assert result.verdict == "parity" and warned(result, "Either the output has no use for their layers")
 
 
+def test_a_pad_token_and_a_stored_constant_have_no_gradient_by_right(judge):
+    def prepare(model):
+        model.pad_token, model.clip_mean = (torch.nn.Parameter(torch.ones(lab.WIDTH)) for _ in range(2))
+        model.out.register_forward_hook(lambda _, given, out: torch.where(out > 1e9, model.pad_token, out))
+
+    result = judge(prepare=prepare)
+    assert (result.verdict, result.warnings) == ("parity", ()) and "use them: pad_token, clip_mean." in said(result)
+
+
 def test_an_optimizer_that_never_sees_a_gradient(judge):
     assert failed(judge(update=updating(before_step=lambda model: model.zero_grad())), "no-gradient", "no weight had")
     result = judge(loss="no-advantage")

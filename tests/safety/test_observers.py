@@ -14,7 +14,8 @@ from paritycheck.dump.browse import timeline
 from paritycheck.dump.reader import open_dump
 from paritycheck.hooks.capture import process
 from paritycheck.hooks.frameworks import tap
-from paritycheck.hooks.loss import backward, update
+from paritycheck.hooks.loss import accumulation, averages, backward, update
+from paritycheck.hooks.model import registry, updates
 from tests.hooks.conftest import out  # noqa: F401
 from tests.hooks.support import Block, Toy, events, sites, toy_inputs
 
@@ -98,6 +99,11 @@ def kinds(dump):
         (backward.Pass, "__init__", "the loss"),
         (backward.Pass, "close", "the loss"),
         (update.Step, "read_gradients", "the loss"),
+        (accumulation.Tally, "add_pass", "the loss"),
+        (averages.Averages, "record", "the loss"),
+        (updates.Updates, "_step_of", "the updates"),
+        (updates, "_is_idle", "the updates"),
+        (registry, "_masters", "the updates"),
         (tap, "read_results", "the steps"),
     ],
 )

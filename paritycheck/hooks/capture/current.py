@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 from paritycheck.dump import schema
 from paritycheck.hooks.boot.interrupts import raise_if_from_handler
-from paritycheck.hooks.capture.sink import LOSS, STEPS, Evidence, Sink
+from paritycheck.hooks.capture.sink import LOSS, STEPS, UPDATES, Evidence, Sink
 from paritycheck.private import error_line
 
 P = ParamSpec("P")
@@ -78,6 +78,10 @@ def guards_steps(function: Callable[P, T]) -> Callable[P, T | None]:
 
 def guards_loss(function: Callable[P, T]) -> Callable[P, T | None]:
     return guarded(function, LOSS)
+
+
+def guards_updates(function: Callable[P, T]) -> Callable[P, T | None]:
+    return guarded(function, UPDATES)
 
 
 def note(text: str) -> None:

@@ -25,10 +25,11 @@ from paritycheck.hooks.capture.sample import Sample
 from paritycheck.hooks.capture.windows import Windows
 from paritycheck.private import error_line
 
-# What can be missing while calls are still recorded. Without calls or updates, nothing later could be judged.
-Evidence = Literal["the steps", "the loss and its gradients"]
+# What can be missing while calls are still recorded. Without calls, nothing later could be judged.
+Evidence = Literal["the steps", "the loss and its gradients", "the updates"]
 STEPS: Evidence = "the steps"
 LOSS: Evidence = "the loss and its gradients"
+UPDATES: Evidence = "the updates"
 
 
 class Sink:

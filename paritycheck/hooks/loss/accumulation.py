@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paritycheck.dump.loss import Accumulation, Clip, Masters
 from paritycheck.hooks.loss.elements import Gathered, flat, spacing, spread
+from paritycheck.hooks.loss.optimizers import pending_scale, weights_of
 from paritycheck.hooks.model.sharding import local_shard
 from paritycheck.hooks.tensors.nested import dtype_name
 
@@ -20,10 +21,6 @@ _PARALLEL = 0.02
 
 def _few(elements: Tensor) -> Tensor:
     return elements[:: len(elements) // _ELEMENTS | 1][:_ELEMENTS]
-
-
-def weights_of(optimizer: Any) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _size(weight: Tensor) -> int:
@@ -83,14 +80,14 @@ class Tally:
         self._dtypes |= reading.dtypes
         return reading
 
-    def add_pass(self, began: Reading) -> None:
+    def add_pass(self, began: Reading) -> bool:
+        """Returns whether it began afresh."""
+        cleared = self._cleared
         before, after = began.values(), self.read().values()
         self.is_whole &= bool(np.isfinite([before, after]).all())
-        if not self.is_whole:
-            return
-        if np.array_equal(before, after):
-            # It trained another model, or had no gradient to give.
-            return
+        # A pass that changes nothing trained another model, or had no gradient to give.
+        if not self.is_whole or np.array_equal(before, after):
+            return False
         if not self._passes:
             self._carried = before
         elif not np.array_equal(before, self._left):
@@ -101,6 +98,7 @@ class Tally:
         self._passes += 1
         self._made, self._left = self._made + (after - before), after
         self._clips.clear()
+        return self._cleared > cleared
 
     def add_clip(self, limit: float, began: Reading) -> None:
         if self._passes and math.isfinite(limit):
@@ -124,12 +122,14 @@ class Tally:
         """Before the step: the fields of its entry. An optimizer that `holds` no DiT may step copies of its weights."""
         with np.errstate(all="ignore"):
             if holds:
-                return {"accumulation": self._accumulation(None)}
+                return {"accumulation": self._accumulation(optimizer, None)}
             masters = self._masters_among(weights_of(optimizer))
-            return {"accumulation": self._accumulation(masters), "masters": _compare_masters(self.weights, masters)}
+            accumulation = self._accumulation(optimizer, masters)
+            return {"accumulation": accumulation, "masters": _compare_masters(self.weights, masters)}
 
-    def _accumulation(self, masters: Sequence[Tensor | None] | None) -> Accumulation | None:
-        given = self.read(masters).values()
+    def _accumulation(self, optimizer: Any, masters: Sequence[Tensor | None] | None) -> Accumulation | None:
+        given = self.read(masters).values() / pending_scale(optimizer)
+        groups = {id(each): at for at, group in enumerate(optimizer.param_groups) for each in group["params"]}
         known = np.repeat([each is not None for each in masters or self.weights], _ELEMENTS)
         carried = self._carried * self._follows
         arrays = np.stack([self._made + self._carried - carried, self._left, carried, given]) * known
@@ -142,7 +142,7 @@ class Tally:
             rescaled=self._rescaled,
             changed=self._changed,
             dtype=dtype_name(max(self._dtypes, key=lambda dtype: torch.finfo(dtype).eps)),
-            weights=len(self.weights),
+            groups=tuple(groups.get(id(each), 0) for each in masters or self.weights),
             elements=arrays.astype("<f4").tobytes(),
             clips=tuple(
                 Clip(limit=limit, factor=_shrunk(after, before), later=_shrunk(given * known, after * known))

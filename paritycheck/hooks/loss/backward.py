@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,6 +78,12 @@ class _Arriving:
                 self.kept = self._summary(local.detach())
 
 
+def _takes(is_maximum: bool, gradient: Tensor) -> Tensor:
+    """A minimum with a negative weight is a maximum of the loss."""
+    signs = torch.stack([(gradient > 0).any(), (gradient < 0).any()])
+    return signs if is_maximum else signs.flip(0)
+
+
 class _Ratio:
     def __init__(self, found: Exponential) -> None:
         self._fields: dict[str, Any] = {
@@ -90,10 +97,13 @@ class _Ratio:
         self._values = found.tensor.clone()
         self._squares = [_Square(square) for square in found.squares]
         self.gradient = _Arriving(found.node, torch.clone)
+        self.choices = [_Arriving(node, partial(_takes, kind_of(node) == "Maximum")) for node in found.choices]
 
     def record(self) -> Ratio:
         gradient = torch.zeros_like(self._values) if self.gradient.kept is None else self.gradient.kept
+        takes = [each.kept.tolist() for each in self.choices if each.kept is not None]
         return Ratio(
+            takes=(any(each[0] for each in takes), any(each[1] for each in takes)),
             values=_bytes(self._values.cpu().double()),
             pulled=_bytes(gradient != 0),
             gradients=_bytes(gradient.cpu().double()),
@@ -156,7 +166,8 @@ class Pass:
             self._values = None if rest is None else (loss.detach().clone(), rest)
 
     def close(self) -> None:
-        for gradient in (*(ratio.gradient for ratio in self._ratios), *(term.gradient for term in self._terms or ())):
+        of_ratios = (each for ratio in self._ratios for each in (ratio.gradient, *ratio.choices))
+        for gradient in (*of_ratios, *(term.gradient for term in self._terms or ())):
             gradient.hook.remove()
 
     def _constant(self) -> float | None:
@@ -166,7 +177,7 @@ class Pass:
         rounding = 4 * torch.finfo(self._values[0].dtype).eps * max(abs(loss), abs(rest))
         return (loss - rest) * (abs(loss - rest) > rounding) if math.isfinite(loss - rest) else None
 
-    def record(self, update: int, seq: int, recomputed: Recomputed | None) -> Backward:
+    def record(self, update: int, seq: int, recomputed: Recomputed | None, afresh: bool) -> Backward:
         with unobserved():
             counts = [mark.underflow.tolist() for mark in self.marks if mark.underflow is not None]
             return Backward(
@@ -180,4 +191,5 @@ class Pass:
                 constant=self._constant(),
                 crossed=next((what for what, differ in self._crossings if differ is None or differ), None),
                 recomputed=recomputed,
+                afresh=afresh,
             )

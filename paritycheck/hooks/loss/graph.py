@@ -62,6 +62,8 @@ class Exponential:
     averaged: bool
     clip: tuple[float, float] | None
     weighted: bool
+    # Each maximum or minimum of its clipped and its unclipped form.
+    choices: list[Node]
     squares: list[Square]
 
 
@@ -134,6 +136,7 @@ def exponentials(nodes: list[Node], hooks: SavedHooks) -> Iterator[Exponential]:
                 averaged=any(kind_of(each) in ("Mean", "MseLoss") for each in under),
                 clip=_clip(node, nodes, hooks),
                 weighted=any(_is_weighting(each, hooks) and node in below([each]) for each in nodes),
+                choices=[each for each in nodes if _is_choice(each, node)],
                 squares=list(_squares(differences, hooks)),
             )
 
@@ -150,6 +153,14 @@ def _is_weighting(node: Node, hooks: SavedHooks) -> bool:
         return False
     names = [name for name, (edge, _) in zip(("self", "other"), node.next_functions, strict=True) if edge is None]
     return any(hooks.cover(node, name) or saved_tensor(node, name, hooks).dim() > 0 for name in names)
+
+
+def _is_choice(node: Node, ratio: Node) -> bool:
+    if kind_of(node) not in ("Maximum", "Minimum"):
+        return False
+    sides = [below([each], lambda one: kind_of(one) in RESHAPES | _CLAMPS | _ARITHMETIC) for each in _inputs(node)]
+    clamps = [sum(kind_of(each) == "Clamp" for each in side) for side in sides if ratio in side]
+    return len(set(clamps)) == 2
 
 
 def _made_of(node: Node, ratio: Node) -> bool:

@@ -20,6 +20,16 @@ def number(value: object) -> float | None:
     return float(value) if isinstance(value, float | int | Tensor) and math.isfinite(value) else None
 
 
+def weights_of(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def pending_scale(optimizer: Any) -> float:
+    """GradScaler leaves it to a fused optimizer to divide by the scale."""
+    scale = getattr(optimizer, "grad_scale", None)
+    return float(scale) if isinstance(scale, Tensor) else 1.0
+
+
 def is_torchs(optimizer: Any) -> bool:
     return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
 

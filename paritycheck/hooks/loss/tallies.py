@@ -8,7 +8,8 @@ import torch
 
 from paritycheck.hooks.capture.current import guards_loss
 from paritycheck.hooks.capture.patches import Patches
-from paritycheck.hooks.loss.accumulation import Reading, Tally, weights_of
+from paritycheck.hooks.loss.accumulation import Reading, Tally
+from paritycheck.hooks.loss.optimizers import weights_of
 from paritycheck.hooks.loss.parts import named_weights
 from paritycheck.hooks.model.registry import Models
 from paritycheck.hooks.model.updates import OptimizerStep
@@ -45,6 +46,7 @@ class Tallies:
             return rescale(*args, **kwargs)
 
         patches.patch(module, "_clip_grads_with_norm_", clipping)
+        patches.patch(torch.nn.utils, "clip_grads_with_norm_", clipping)
         patches.patch(torch.amp.GradScaler, "update", update)
 
     @guards_loss
@@ -75,11 +77,11 @@ class Tallies:
         # A program may freeze one adapter while it runs another, and leave it so until the step.
         return [weight for weight in every if weight.requires_grad] or every
 
-    def after_backward(self) -> None:
+    def after_backward(self) -> bool:
+        """Returns whether the pass began afresh."""
         began, self._began = self._began, []
         with unobserved():
-            for tally, reading in began:
-                tally.add_pass(reading)
+            return sum(tally.add_pass(reading) for tally, reading in began) > 0
 
     def take(self, optimizer: Any, step: OptimizerStep) -> Tally | None:
         """End the tally that a step uses. Steps within a backward pass, or with a closure, follow no plain sum."""

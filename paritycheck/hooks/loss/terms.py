@@ -27,6 +27,8 @@ from paritycheck.hooks.loss.saved import SavedHooks
 _SUMS = {"Add": 1, "Sub": -1}
 _LINEAR = RESHAPES | {"Add", "Sub", "Rsub", "Neg", "Mean", "Sum", "Div"}
 _KEEPS_ORDER = frozenset({"Alias", "Clone", "ReshapeAlias", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View"})
+_CLIPPED = frozenset({"Maximum", "Minimum", "Where"})
+_HINGES = _CLIPPED | {"ClampMax", "ClampMin", "Relu"}
 # A loss that is joined from more nodes than this is not computed again.
 _MOST_NODES = 400
 
@@ -62,6 +64,9 @@ def summands(roots: list[Node], ratios: list[Node], hooks: SavedHooks) -> Iterat
 
 
 def _vanishes(node: Node, hooks: SavedHooks) -> Tensor | None:
+    # A penalty beyond a threshold is rightly zero for as long as nothing passes that.
+    if any(_is_hinge(each) for each in below(filter(None, _edges(node)), _is_linear)):
+        return None
     try:
         if kind_of(node) == "Exp":
             return (saved_tensor(node, "result", hooks) == 1).all()
@@ -72,6 +77,11 @@ def _vanishes(node: Node, hooks: SavedHooks) -> Tensor | None:
     except UnreadableError:
         pass
     return None
+
+
+def _is_hinge(node: Node) -> bool:
+    is_one_sided = node.name() == "ClampBackward1" and None in (node._saved_min, node._saved_max)
+    return is_one_sided or kind_of(node) in _HINGES
 
 
 def without_constants(root: Node, hooks: SavedHooks) -> Tensor | None:
@@ -92,11 +102,15 @@ class _Again:
         self._hooks = hooks
 
     def value(self, node: Node | None, weighted: bool) -> Tensor:
-        """`weighted`: a factor for each sample lies above. A constant below that is a log-prob's own, and no term."""
+        """`weighted`: a factor for each sample lies above. A constant below that may be a log-prob's own."""
         if node is None or MARK in node.metadata:
             raise UnreadableError
         made = node._input_metadata[0]
-        value = self._linear(node, weighted) if _is_linear(node) else self._term(node)
+        if kind_of(node) == "Where":
+            first, second = (self.value(edge, weighted=True) for edge in _edges(node))
+            value = torch.where(self._saved(node, "condition"), first, second)
+        else:
+            value = self._linear(node, weighted) if _is_linear(node) else self._term(node)
         if kind_of(node) in _KEEPS_ORDER:
             value = value.reshape(made.shape)
         # A constant with more elements than the term has broadcast it.
@@ -109,7 +123,7 @@ class _Again:
     def _linear(self, node: Node, weighted: bool) -> Tensor:
         kind, edges = kind_of(node), _edges(node)
         if kind in _SUMS:
-            if None in edges and weighted:
+            if None in edges and weighted and not any(kind_of(each) in _CLIPPED for each in below([node], _is_linear)):
                 raise UnreadableError
             factors = zip(edges, (1, _SUMS[kind] * getattr(node, "_saved_alpha", 1)), strict=False)
             first, *rest = (self.value(edge, weighted) * factor for edge, factor in factors if edge is not None)

@@ -15,7 +15,7 @@ from torch import Tensor
 from paritycheck.dump.fingerprints import digest, digest_array
 from paritycheck.dump.loss import Drift, Optimizer, Trained
 from paritycheck.hooks.loss.elements import Gathered, flat, sample, spread
-from paritycheck.hooks.loss.optimizers import describe, has_state, is_torchs, number, rounding_of
+from paritycheck.hooks.loss.optimizers import describe, has_state, is_torchs, number, pending_scale, rounding_of
 from paritycheck.hooks.loss.parts import Names, Part, parts_of
 from paritycheck.hooks.tensors.device import Queues, hashes_on_device
 from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host
@@ -100,9 +100,7 @@ class Step:
         digests = [_digest(gradient, queues) for gradient in present.values()]
         sizes = _gathered([size for gradient in present.values() for size in _sizes(gradient, torch.float32)])
         queues.collect()
-        # GradScaler leaves it to a fused optimizer to divide by the scale.
-        scale = getattr(self.optimizer, "grad_scale", None)
-        divisor = float(scale) if isinstance(scale, Tensor) else 1.0
+        divisor = pending_scale(self.optimizer)
         for (index, gradient), found, (norm, total) in zip(
             present.items(), digests, sizes.view(-1, 2).tolist(), strict=True
         ):
@@ -118,14 +116,16 @@ class Step:
         has_one = torch.from_numpy(np.repeat([each is not None for each in self._gradients], self._lengths))
         self._slopes[has_one] = _gathered([sample(gradient) for gradient in present.values()]).to(self._slopes.dtype)
 
-    def record(self, unnamed: Iterator[int]) -> tuple[Trained, ...]:
-        """`unnamed` numbers the tensors that are no DiT's weights."""
+    def read_weights(self) -> bool:
+        """After the step. False if it has freed or offloaded them."""
         now = [weight.elements(weight.tensor) for weight in self.weights]
         samples = [sample(elements) for elements in now if elements is not None]
-        if [len(each) for each in samples] != self._lengths:
-            # The step has freed or offloaded the weights.
-            return ()
-        self._after = _gathered(samples)
+        if is_whole := [len(each) for each in samples] == self._lengths:
+            self._after = _gathered(samples)
+        return is_whole
+
+    def record(self, unnamed: Iterator[int]) -> tuple[Trained, ...]:
+        """`unnamed` numbers the tensors that are no DiT's weights."""
         before, after, is_pulled = self._before, self._after, self._slopes != 0
         starts = np.cumsum([0, *self._lengths])
 
@@ -178,6 +178,10 @@ class Step:
         """The cosine between the sampled elements' change and their gradient."""
         change, slopes = (self._after - self._before).double(), self._slopes.double()
         return number(change @ slopes / (change.norm() * slopes.norm()))
+
+    def shrunk(self) -> tuple[int, int]:
+        way = ((self._after - self._before).sign() * self._before.sign())[self._slopes != 0]
+        return int((way < 0).sum()), int((way != 0).sum())
 
     def drift_since(self, last: Taken) -> Drift | None:
         step, drift = (last.after - last.before).double(), (self._before - last.after).double()

@@ -15,10 +15,10 @@ from paritycheck.dump.writer import Writer
 from paritycheck.hooks.capture.current import current, guards_loss
 from paritycheck.hooks.capture.patches import Patches
 from paritycheck.hooks.capture.sink import LOSS, Sink
-from paritycheck.hooks.loss.accumulation import weights_of
 from paritycheck.hooks.loss.averages import Averages
 from paritycheck.hooks.loss.backward import Pass, measure_underflow
 from paritycheck.hooks.loss.graph import MARK, Mark
+from paritycheck.hooks.loss.optimizers import weights_of
 from paritycheck.hooks.loss.parts import Names
 from paritycheck.hooks.loss.recompute import Recomputes
 from paritycheck.hooks.loss.saved import SavedHooks
@@ -29,7 +29,7 @@ from paritycheck.hooks.model.updates import OptimizerStep, Updates
 from paritycheck.hooks.tensors.memory import unobserved
 
 
-@dataclass(frozen=True)
+@dataclass
 class _OpenStep:
     step: Step
     # The step may end a window of the capture, and with it this writer's turn.
@@ -37,6 +37,8 @@ class _OpenStep:
     seq: int
     # The fields of its entry that had to be read before it.
     earlier: dict[str, Any]
+    # It has called another step, which is recorded in its place.
+    is_outer: bool = False
 
 
 class LossWatch:
@@ -52,7 +54,7 @@ class LossWatch:
         self._numbered, self._unnamed = 0, itertools.count()
         self._hooks = SavedHooks()
         self._names: weakref.WeakKeyDictionary[Any, Names] = weakref.WeakKeyDictionary()
-        self._open: _OpenStep | None = None
+        self._open: list[_OpenStep] = []
         self._recomputes = Recomputes(self._is_recording)
         self._tallies = Tallies(models)
         self._averages = Averages()
@@ -78,7 +80,7 @@ class LossWatch:
 
         patches.patch(torch.autograd, "backward", watched)
         for part in (self._hooks, self._recomputes, self._tallies):
-            part.install(patches)
+            guards_loss(part.install)(patches)
         self._updates.listener = self
 
     @guards_loss
@@ -124,19 +126,19 @@ class LossWatch:
     @guards_loss
     def _after_backward(self, seen: Pass | None) -> None:
         writer = self._sink.writer
-        self._tallies.after_backward()
+        afresh = self._tallies.after_backward()
         # A graph may outlive the folder that holds its calls.
         if seen and (seen.marks or seen.obstacle) and all(mark.folder == writer.path for mark in seen.marks):
             with unobserved():
                 recomputed = self._recomputes.record()
-            self._write(writer, seen.record(self._updates.count + 1, writer.seq, recomputed))
+            self._write(writer, seen.record(self._updates.count + 1, writer.seq, recomputed, afresh))
 
     @guards_loss
     def before_step(self, optimizer: Any, part: OptimizerStep) -> None:
-        """Where one optimizer's step calls another's, the inner one is recorded."""
-        self._open, sink = None, self._sink
+        sink = self._sink
         if is_new := part.update != self._numbered:
             self._numbered, self._unnamed = part.update or 0, itertools.count()
+            self._open.clear()
             self._checkpointed.clear()
             self._recomputes.restart()
             self._taken = {key: last for key, last in self._taken.items() if last[0] == self._numbered - 1}
@@ -157,32 +159,43 @@ class LossWatch:
             if is_new:
                 models = [(instance.number, model) for model, instance in list(self._models.instances.items())]
                 earlier["averages"] = tuple(self._averages.record(models, {id(each.tensor) for each in step.weights}))
-                earlier["unheld"] = self._unheld(names) if part.holds else ()
-        self._open = _OpenStep(step, sink.writer, sink.writer.seq, earlier) if step.weights else None
+                earlier |= self._left_out(optimizer, names) if part.holds else {}
+        if step.weights:
+            for outer in self._open:
+                earlier, outer.earlier, outer.is_outer = outer.earlier | earlier, {}, True
+            self._open.append(_OpenStep(step, sink.writer, sink.writer.seq, earlier))
 
-    def _unheld(self, names: Names) -> tuple[str, ...]:
-        optimizers = {optimizer for instance in self._models.all() for optimizer in instance.optimizers}
-        held = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
-        return tuple(name for key, name in names.with_gradient.items() if key not in held)
+    def _left_out(self, optimizer: Any, names: Names) -> dict[str, tuple[str, ...]]:
+        own = {*map(id, weights_of(optimizer))}
+        rest = {key: name for key, name in names.with_gradient.items() if key not in own}
+        others = {other for instance in self._models.all() for other in instance.optimizers} if rest else ()
+        held = {id(weight) for other in others for weight in weights_of(other)}
+        return {
+            "unheld": tuple(name for key, name in rest.items() if key not in held),
+            "waiting": tuple(name for key, name in rest.items() if key in held),
+        }
 
     @guards_loss
     def after_step(self, optimizer: Any, part: OptimizerStep) -> None:
-        opened = self._open
-        if opened is None or opened.step.optimizer is not optimizer:
+        if not self._open or self._open[-1].step.optimizer is not optimizer:
             return
-        self._open, step = None, opened.step
+        step = (opened := self._open.pop()).step
         with unobserved(), torch.no_grad():
-            if part.has_closure:
-                step.read_gradients()
-            if not (weights := step.record(self._unnamed)):
+            if not step.read_weights():
                 return
             last, self._taken[step.key] = self._taken.get(step.key), (self._numbered, step.taken)
+            if opened.is_outer:
+                return
+            if part.has_closure:
+                step.read_gradients()
             entry = Update(
                 number=self._numbered,
                 seq=opened.seq,
-                weights=weights,
+                weights=step.record(self._unnamed),
                 optimizer=step.describe(),
-                slope=step.slope(),
+                # A closure may be called several times, and leaves the gradient of the last.
+                slope=None if part.has_closure else step.slope(),
+                shrunk=step.shrunk(),
                 drift=step.drift_since(last[1]) if last else None,
                 **opened.earlier,
             )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from paritycheck.dump.schema import Side
-from paritycheck.hooks.capture.current import guarded
+from paritycheck.hooks.capture.current import guards_updates
 from paritycheck.hooks.engines.protocol import Engine
 from paritycheck.hooks.model.sharding import flat_parameters
 from paritycheck.hooks.model.tree import Node, Tree
@@ -63,7 +63,7 @@ class Models:
         every = list(self.instances.items())
         return [model for model, instance in every if instance.optimizers] or [model for model, _ in every]
 
-    @guarded
+    @guards_updates
     def find_held(self, optimizer: Any, parameters: Iterable[Any] | None = None) -> tuple[int, ...]:
         """Match parameters outside any forward: within one, FSDP2 has put gathered copies in their place.
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from paritycheck.hooks.capture.current import current, guarded, note
+from paritycheck.hooks.capture.current import current, guarded, guards_updates, note
 from paritycheck.hooks.capture.patches import Patches
-from paritycheck.hooks.capture.sink import Sink
+from paritycheck.hooks.capture.sink import UPDATES, Sink
 from paritycheck.hooks.model.registry import Models
 
 
@@ -44,7 +44,7 @@ def _is_idle(optimizer: Any) -> bool:
 
 
 class Updates:
-    """A fault here stops the capture: without its updates, a dump would show off-policy rows as faults."""
+    """After a fault here, every step counts as an update of every DiT. With none, off-policy rows would be faults."""
 
     def __init__(self, sink: Sink, models: Models) -> None:
         self._sink, self._models = sink, models
@@ -82,9 +82,24 @@ class Updates:
     def _post_hook(self, optimizer: Any, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling():
             # A compiled step must leave its graph to be counted. The optimizer's arithmetic is over by now.
-            torch.compiler.disable(self._after_compiled)(optimizer)
+            torch.compiler.disable(self._after)(optimizer, compiled=True)
         else:
-            self._after(optimizer)
+            self._after(optimizer, compiled=False)
+
+    def _is_lost(self) -> bool:
+        return current() is self._sink and UPDATES in self._sink.lost
+
+    @guarded
+    def _after(self, optimizer: Any, compiled: bool) -> None:
+        if not self._is_lost():
+            (self._close_compiled if compiled else self._close)(optimizer)
+        if self._is_lost() and (every := tuple(instance.number for instance in self._models.all())):
+            self._write(OptimizerStep(every, self._count(has_gradient=False), has_closure=False))
+
+    def _count(self, has_gradient: bool) -> int:
+        self.count += has_gradient or self._differentiated or self._called
+        self._called = self._differentiated = False
+        return self.count
 
     def _step_of(self, optimizer: Any, has_closure: bool) -> OptimizerStep | None:
         sink, models = self._sink, self._models
@@ -101,19 +116,19 @@ class Updates:
         # An idle step with no gradient is one that torch takes only to make the optimizer's state.
         if not on_a_dit or (not has_gradient and _is_idle(optimizer)):
             return OptimizerStep(holds, None, has_closure)
-        self.count += has_gradient or self._called
-        self._called = self._differentiated = False
-        return OptimizerStep(holds, self.count, has_closure)
+        return OptimizerStep(holds, self._count(has_gradient), has_closure)
 
-    @guarded
+    @guards_updates
     def _before(self, optimizer: Any, has_closure: bool) -> None:
+        if self._is_lost():
+            return
         step = self._step_of(optimizer, has_closure)
         self._running.setdefault(optimizer, []).append(step)
         if self.listener and step and step.update is not None:
             self.listener.before_step(optimizer, step)
 
-    @guarded
-    def _after(self, optimizer: Any) -> None:
+    @guards_updates
+    def _close(self, optimizer: Any) -> None:
         steps = self._running.get(optimizer)
         if not steps or (step := steps.pop()) is None:
             return
@@ -123,8 +138,8 @@ class Updates:
         if self.listener and step.update is not None:
             self.listener.after_step(optimizer, step)
 
-    @guarded
-    def _after_compiled(self, optimizer: Any) -> None:
+    @guards_updates
+    def _close_compiled(self, optimizer: Any) -> None:
         steps = self._running.get(optimizer)
         if step := steps.pop() if steps else self._step_of(optimizer, has_closure=False):
             self._record(optimizer, step)
@@ -132,8 +147,12 @@ class Updates:
             note("The optimizer ran under torch.compile: its gradients were not recorded.")
 
     def _record(self, optimizer: Any, step: OptimizerStep) -> None:
+        if not _is_idle(optimizer):
+            self._write(step)
+
+    def _write(self, step: OptimizerStep) -> None:
         sink = self._sink
-        if _is_idle(optimizer) or not sink.has_budget():
+        if not sink.has_budget():
             return
         sink.write_update(step.holds)
         if sink.windows and step.update is not None and step.update != self._applied:

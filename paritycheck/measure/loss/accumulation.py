@@ -63,7 +63,7 @@ def _factor_below_a_cut(given: np.ndarray, source: np.ndarray, level: float) -> 
 
 
 def _arrays(seen: Accumulation) -> np.ndarray:
-    return widen(np.frombuffer(seen.elements, "<f4")).reshape(4, seen.weights, -1)
+    return widen(np.frombuffer(seen.elements, "<f4")).reshape(4, len(seen.groups), -1)
 
 
 def _followed(number: int, seen: Accumulation, others: Sequence[Accumulation]) -> Followed | None:
@@ -78,9 +78,16 @@ def _followed(number: int, seen: Accumulation, others: Sequence[Accumulation]) -
     # Ranks may add their gradients up by hand, after the backward pass.
     ranks = [own, sum((_arrays(other) for other in others), own)] if others else [own]
 
+    # Each parameter group may be clipped on its own.
+    groups = [kept & np.equal(seen.groups, group) for group in set(np.array(seen.groups)[kept])]
+
     def factor_of(index: int) -> float | None:
-        found = (_factor_below_a_cut(given[kept], arrays[index][kept], level) for arrays in ranks)
-        return next((factor for factor in found if factor is not None), None)
+        """The least of the groups' factors."""
+        for arrays in ranks:
+            found = [_factor_below_a_cut(given[group], arrays[index][group], level) for group in groups]
+            if None not in found:
+                return min(factor for factor in found if factor is not None)
+        return None
 
     if (factor := factor_of(0)) is not None:
         return Followed(number, seen, "summed" if factor > 0 else "turned", _factor(given[kept], made[kept], level))
@@ -100,7 +107,7 @@ def followed(update: JobUpdate) -> Iterator[Followed]:
             if (seen := step.accumulation) is None:
                 continue
             theirs = (own[index].accumulation for other, own in update.steps.items() if other != rank and own[index:])
-            others = [a for a in theirs if a and (a.weights, len(a.elements)) == (seen.weights, len(seen.elements))]
+            others = [a for a in theirs if a and (a.groups, len(a.elements)) == (seen.groups, len(seen.elements))]
             if found := _followed(update.number, seen, others):
                 yield found
 

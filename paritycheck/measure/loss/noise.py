@@ -69,8 +69,9 @@ def rounds_of(trained: Sequence[DumpRow]) -> Callable[[DumpRow], int]:
 
 
 def _scored(samples: Sequence[Sample]) -> Iterator[tuple[Pair, np.ndarray]]:
-    for sample in samples:
-        if sample.residuals and sample.pulled and not (sample.noiseless or sample.is_askew or sample.is_off):
+    # Padding has no gradient. Nor has any sample of a group whose rewards are all equal.
+    for sample in [sample for sample in samples if sample.pulled] or samples:
+        if sample.residuals and not (sample.noiseless or sample.is_askew or sample.is_off):
             residual, pair = sample.residuals[0], sample.pairs[-1]
             if not residual.residual.unscaled or rms(residual.values) > _FAINTEST * rms(pair.right.sketch):
                 yield pair, residual.values

@@ -48,6 +48,11 @@ class Turn:
                 found[weights] = found.get(weights, True) and policy[inputs] == _output(row)
         return found
 
+    @property
+    def is_level(self) -> bool:
+        """The other passes gave the policy's outputs, as a reference does until the first update."""
+        return bool(self.agreement) and all(self.agreement.values())
+
     def elements(self, ratio: Ratio) -> list[DumpRow | None]:
         """A row of each element's sample, where the capture kept one."""
         calls = [call for call in self.trained if call.record.seq in ratio.calls]

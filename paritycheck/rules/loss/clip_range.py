@@ -9,8 +9,9 @@ from paritycheck.measure.limits import roundoff
 from paritycheck.measure.loss.ratio import RATIO_SITE
 from paritycheck.result.entry import Entry
 from paritycheck.rules.rule import Rule
-from paritycheck.rules.update.jobs import for_each_job, proven
+from paritycheck.rules.update.jobs import for_each_job, proven, suspected
 from paritycheck.run.jobs import Job
+from paritycheck.words import counted
 
 # Chance rarely puts so many samples outside the range on their advantage's side, and none on the other.
 _FEWEST_OUTSIDE = 4
@@ -30,7 +31,8 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
         fix = "Clip to [1 - range, 1 + range], and check the sign of each bound."
         yield proven(RULE, RATIO_SITE, "leaves-out-1", summary, fix)
         return
-    if any(step.optimizer.maximizes for update in job.updates for step in update.every_step):
+    steps = [step for update in job.updates for step in update.every_step]
+    if not steps or any(step.optimizer.maximizes for step in steps):
         return
     further = back = 0
     for ratio in (ratio for ratio in ratios if ratio.gradients):
@@ -40,24 +42,23 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
         slack = 2 * roundoff(ratio.dtype)
         side = (values > high * (1 + slack)).astype(int) - (values < low * (1 - slack))
         further, back = further + int((side * gradients < 0).sum()), back + int((side * gradients > 0).sum())
-    if further >= _FEWEST_OUTSIDE and not back:
-        summary = (
-            f"The loss clips on the wrong side. It pushes {further} samples further that are already outside its "
-            "range, and pulls none back."
-        )
-        fix = (
-            "Take the maximum of -advantage * ratio and its clipped form, or the negative of the minimum without signs."
-        )
+    takes_smaller = any(ratio.takes[1] for ratio in ratios)
+    fix = "Multiply both the clipped and the unclipped ratio by -advantage, and take the maximum."
+    if (takes_smaller and further) or (further >= _FEWEST_OUTSIDE and not back):
+        summary = f"The loss clips on the wrong side: it pushes {counted(further, 'sample')} outside its range further."
         yield proven(RULE, RATIO_SITE, "wrong-side", summary, fix)
+    elif takes_smaller:
+        summary = "The loss is the smaller of its clipped and its unclipped form, so the clip holds nothing back."
+        yield suspected(RULE, RATIO_SITE, "wrong-side", summary, "no ratio ever leaves the range", fix)
 
 
 RULE = Rule(
     id="clip-range",
     needs="training",
     title="The ratio is clipped to a range that leaves out 1, or on the wrong side.",
-    evidence="The bounds are those of the narrowest clamp on the ratio in the loss's graph. The side shows in "
-    f"off-policy samples: it is wrong if at least {_FEWEST_OUTSIDE} outside the range are pushed further out, and none "
-    "is pulled back.",
+    evidence="The bounds are those of the narrowest clamp on the ratio in the loss's graph. The side is wrong if "
+    f"the graph takes the smaller loss, or if {_FEWEST_OUTSIDE} samples outside the range are pushed further out and "
+    "none is pulled back. Until a sample is outside, that is a warning.",
     healthy="An asymmetric range passes, and so does a second, wider clamp.",
     fix="Clip to `[1 - range, 1 + range]`, and take the larger of the clipped and the unclipped loss.",
     checks=(for_each_job(_check),),

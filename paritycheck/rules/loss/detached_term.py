@@ -27,7 +27,7 @@ def _varies(turns: Sequence[Turn]) -> bool:
 
 def _is_reference_unread(turns: Sequence[Turn]) -> bool:
     """Whether the constant is a distance from a reference, and no term with a graph is one."""
-    level = [turn for turn in turns if turn.agreement and all(turn.agreement.values())]
+    level = [turn for turn in turns if turn.is_level]
     if any(term.vanishes for turn in level for term in turn.backward.terms or ()):
         return False
     has_ratio_alone = all(turn.backward.ratios and not turn.backward.terms for turn in turns)

@@ -89,7 +89,14 @@ def _inputs(case: Case, job: Job) -> Iterator[Entry]:
         yield proven(RULE, LOSS_SITE, "inputs", summary, _SAME_INPUTS)
     elif lacking > shared / 2:
         summary = "The reference pass leaves out a branch of guidance that the policy's pass has."
-        yield suspected(RULE, LOSS_SITE, "branch", summary, "its term compares the other branch alone", _SAME_INPUTS)
+        # Where both passes give the same outputs, a term that compares like with like is zero.
+        level = [turn for turn in turns if turn.is_level]
+        zero = [any(term.vanishes for term in turn.backward.terms or ()) for turn in level]
+        if level and not any(zero) and all(term.square for turn in level for term in turn.backward.terms or ()):
+            yield proven(RULE, LOSS_SITE, "branch", f"{summary} Its term is not zero on equal outputs.", _SAME_INPUTS)
+        elif not any(zero):
+            healthy_if = "its term compares the other branch alone"
+            yield suspected(RULE, LOSS_SITE, "branch", summary, healthy_if, _SAME_INPUTS)
 
 
 def _is_trained_elsewhere(row: DumpRow, turns: Sequence[Turn]) -> bool:
@@ -102,7 +109,7 @@ def _sign(case: Case, job: Job) -> Iterator[Entry]:
     maximizes = any(step.optimizer.maximizes for update in job.updates for step in update.every_step)
     terms = [term for turn in turns for term in turn.backward.terms or ()]
     wrong = all(term.square and term.sign == (1 if maximizes else -1) for term in terms)
-    level = [turn for turn in turns if turn.agreement and all(turn.agreement.values())]
+    level = [turn for turn in turns if turn.is_level]
     # A log-prob is a square with a negative weight too, but only a distance vanishes where the two passes agree.
     if terms and wrong and level and all(term.vanishes for turn in level for term in turn.backward.terms or ()):
         summary = "The loss subtracts the distance from the reference, so it drives the policy away from it."
@@ -115,8 +122,8 @@ RULE = Rule(
     title="A reference pass has the policy's own weights or other inputs, or its term has the wrong sign.",
     evidence="A reference or old pass is one without grad, between the last backward pass and this one. It is the "
     "policy itself if it has the policy's weights, and a term is exactly zero in every pass after those have changed. "
-    "Its inputs may differ from the policy's by a cast. A pass that lacks one branch of guidance gets a warning, and "
-    "so does a term that stays zero with no such pass beside it.",
+    "Its inputs may differ from the policy's by a cast. It may lack a CFG branch only if its term is zero while "
+    "it gives the policy's outputs. A term that stays zero with no such pass beside it gets a warning.",
     healthy="The term is rightly zero until the first update, and while a small adapter rounds away. A reference "
     "with guidance beside a policy without it passes, and so do references that are computed ahead.",
     fix="Call the reference with the policy's arguments, with the adapter off or on a frozen deep copy.",

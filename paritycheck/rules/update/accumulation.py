@@ -1,10 +1,13 @@
 """accumulation: the optimizer is not given the sum of the backward passes, times one positive factor."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from paritycheck.measure.case import Case
 from paritycheck.measure.loss.accumulation import Fate, Followed, followed
-from paritycheck.result.entry import Entry
+from paritycheck.measure.loss.passes import Turn
+from paritycheck.result.entry import Entry, note
 from paritycheck.rules.rule import Rule
 from paritycheck.rules.update.jobs import GRADIENT_SITE, for_each_job, proven, suspected
 from paritycheck.run.jobs import Job
@@ -66,8 +69,25 @@ def _is_habit(fate: Fate, own: Sequence[Followed], every: Sequence[Followed]) ->
     return len({each.update for each in own}) > 1 or all(each.seen.cleared == each.seen.passes - 1 > 1 for each in own)
 
 
+def _only_probed(turns: Sequence[Turn]) -> set[int]:
+    """The updates that train again all that they cleared, as SAM does, or a pass that measures one term's gradient."""
+    cleared: dict[tuple, set[tuple]] = defaultdict(set)
+    kept: dict[tuple, set[tuple]] = defaultdict(set)
+    for turn in turns:
+        key = turn.backward.update, turn.trained[0].folder
+        if turn.backward.afresh:
+            cleared[key] |= kept.pop(key, set())
+        terms = (False, True) if turn.backward.ratios else (False,)
+        kept[key] |= {(row.key, row.cond(), row.timestep(), of_ratio) for row in turn.rows for of_ratio in terms}
+    lossy = {key[0] for key, own in cleared.items() if not own <= kept[key]}
+    return {key[0] for key, own in cleared.items() if own} - lossy
+
+
 def _check(case: Case, job: Job) -> Iterator[Entry]:
     every = [each for update in job.updates if update.is_whole for each in followed(update)]
+    if any(each.fate == "cleared" for each in every):
+        probed = _only_probed(case.training.turns[job])
+        every = [replace(e, fate="summed") if e.fate == "cleared" and e.update in probed else e for e in every]
     updates = len({each.update for each in every})
     for fate, (what, healthy_if, fix) in _FATES.items():
         own = [each for each in every if each.fate == fate]
@@ -83,7 +103,10 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
             evidence = f"The first is update {own[0].update}, of {counted(own[0].seen.passes, 'pass', 'passes')}."
             yield proven(RULE, GRADIENT_SITE, fate, summary, fix, evidence)
             return
-        yield suspected(RULE, GRADIENT_SITE, fate, summary, healthy_if, fix)
+        if fate == "cleared" and len({each.update for each in own}) == 1 < updates:
+            yield note(RULE.id, f"The first backward passes of update {own[0].update} were thrown away.", "loss")
+        else:
+            yield suspected(RULE, GRADIENT_SITE, fate, summary, healthy_if, fix)
     last_clips = (each.seen.clips[-1] for each in every if each.seen.clips)
     if early := next((clip for clip in last_clips if 0 < clip.factor < 0.5 and 0 < clip.later <= _UNSCALED), None):
         summary = (
@@ -103,7 +126,8 @@ RULE = Rule(
     "no yardstick in one run: reports give the norm before clipping, and `gradient` names the factor between two runs. "
     "Gradients that an engine takes away within the backward pass, as ZeRO does, are not followed.",
     healthy="Clipping by norm or by value, unscaling, averaging, adding up over ranks by hand, and accumulating in "
-    "another buffer pass. So does a step that GradScaler skips.",
+    "another buffer pass, each also by parameter group. So do a step that is skipped, and clearing a gradient whose "
+    "samples are then trained again.",
     fix="For each update: run all backward passes, unscale, clip, `step()`, and then `zero_grad()`.",
     checks=(for_each_job(_check),),
     rank=25,

@@ -1,8 +1,8 @@
 """optimizer-step: the step is not the one that the gradient and the learning rate call for."""
 
-import statistics
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from paritycheck.measure.case import Case
 from paritycheck.result.entry import Entry
@@ -13,8 +13,8 @@ from paritycheck.words import listed
 
 # Adam moves an element by about the learning rate. Its moments keep that between these multiples.
 _SMALLEST, _LARGEST = 0.01, 10
-# A larger eps was chosen to damp the steps.
-_USUAL_EPS = 1e-6
+# A gradient takes about half of the elements towards zero, and weight decay takes them all.
+_MOST_SHRUNK, _FEWEST_ELEMENTS = 0.9, 128
 # With no momentum from earlier, a step goes against its gradient. Momentum can outweigh a few gradients in a row.
 _UPHILL, _MANY_UPDATES = 0.1, 4
 _FEWEST_RESTARTS = 3
@@ -48,24 +48,36 @@ def _uphill(case: Case, job: Job) -> Iterator[Entry]:
 
 
 def _size(case: Case, job: Job) -> Iterator[Entry]:
-    sizes, eps = [], 0.0
+    largest = upper = eps = 0.0
     for step in (step for update in job.updates for step in update.every_step if step.optimizer.eps is not None):
         # `lost-update` judges weights whose steps round away.
         moved = [p for p in step.weights if p.rate and p.change and p.changed[0] > p.sampled / 2]
         if moved:
-            sizes.append(statistics.median((part.change or 0) / abs(part.rate or 1) for part in moved))
+            own = sorted((part.change or 0) / abs(part.rate or 1) for part in moved)
+            # While LoRA's B is small, so is the gradient of every A.
+            largest, upper = max(largest, own[len(own) // 2]), max(upper, own[len(own) * 3 // 4])
             eps = max(eps, step.optimizer.eps or 0)
-    if sizes and max(sizes) < _SMALLEST:
-        summary = f"Adam's steps are at most {max(sizes):.1g} of the learning rate, where they should be near it."
+    if 0 < upper < _SMALLEST:
+        summary = f"Adam's steps are {upper:.1g} of the learning rate, where they should be near it."
         fix = f"If the gradient lies far below eps ({eps:g}), scale the loss up or lower eps. Check a restored state."
-        if eps <= _USUAL_EPS:
-            yield proven(RULE, UPDATE_SITE, "small", summary, fix)
-        else:
-            yield suspected(RULE, UPDATE_SITE, "small", summary, "eps is meant to damp them", fix)
-    elif sizes and max(sizes) > _LARGEST:
-        summary = f"Adam's steps reach {max(sizes):.0f} times the learning rate, which its own moments cannot give."
+        yield replace(proven(RULE, UPDATE_SITE, "small", summary, fix), is_consequence=True)
+    elif largest > _LARGEST:
+        summary = f"Adam's steps reach {largest:.0f} times the learning rate, which its own moments cannot give."
         fix = "Check the weight decay, and that a restored state has both moments, each for its own weight."
         yield proven(RULE, UPDATE_SITE, "large", summary, fix)
+
+
+def _decay(case: Case, job: Job) -> Iterator[Entry]:
+    counts = [[sum(step.shrunk[at] for step in update.every_step) for at in (0, 1)] for update in job.updates]
+    shares = [shrunk / changed for shrunk, changed in counts if changed >= _FEWEST_ELEMENTS]
+    if shares and min(shares) > _MOST_SHRUNK:
+        summary = f"Weight decay outweighs the gradient: each step shrinks {min(shares):.0%} of the elements, or more."
+        fix = "Use AdamW, which keeps the decay out of the gradient; lower the decay; and check the loss's scale."
+        if len(shares) > 1:
+            entry = proven(RULE, UPDATE_SITE, "decay", summary, fix)
+        else:
+            entry = suspected(RULE, UPDATE_SITE, "decay", summary, "this update's gradient was unusually small", fix)
+        yield replace(entry, is_consequence=True)
 
 
 def _restarts(case: Case, job: Job) -> Iterator[Entry]:
@@ -81,11 +93,11 @@ RULE = Rule(
     needs="training",
     title="The optimizer's step does not fit its gradient or its learning rate.",
     evidence="It is a fault when one gradient is applied twice, when every step goes along its gradient, and when the "
-    f"steps of torch's Adam or AdamW are all under {_SMALLEST:g} of the learning rate or reach {_LARGEST} times it. An "
+    f"steps of torch's Adam or AdamW are all under {_SMALLEST:g} of the learning rate or reach {_LARGEST} times it. So "
+    f"it is when every step takes over {_MOST_SHRUNK:.0%} of the elements towards zero, as weight decay does. An "
     f"optimizer whose state is empty before {_FEWEST_RESTARTS} or more updates gets a warning.",
-    healthy=f"An optimizer with `maximize=True` goes along its gradient. Small steps under an eps above {_USUAL_EPS:g} "
-    "get a warning.",
+    healthy="An optimizer with `maximize=True` goes along its gradient.",
     fix="Step once for each gradient, keep the gradient well above eps, and keep the optimizer's state.",
-    checks=tuple(map(for_each_job, (_twice, _uphill, _size, _restarts))),
+    checks=tuple(map(for_each_job, (_twice, _uphill, _size, _decay, _restarts))),
     rank=65,
 )

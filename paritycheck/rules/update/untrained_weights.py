@@ -2,19 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from paritycheck.dump.sites import lies_in, parent_of
 from paritycheck.measure.case import Case
 from paritycheck.result import Finding
-from paritycheck.result.entry import Entry, fault, warning
+from paritycheck.result.entry import Entry, fault, note, warning
 from paritycheck.rules.rule import Rule
 from paritycheck.rules.update.jobs import GRADIENT_SITE, SCALE_THE_LOSS, for_each_job
-from paritycheck.run.jobs import Job, Whole
+from paritycheck.run.jobs import Job, JobUpdate, Whole
 from paritycheck.words import counted, listed
 
 _BLOCK = re.compile(r"(.*?)\.(\d+)\.(.*)")
+_OF_A_LAYER = re.compile(r"\.(weight|bias)$|lora_")
 # A joint block's last text states feed nothing, nor do the layers that only make them.
 _TEXT_OUTPUT = re.compile(r"add_q_proj|norm_added_q|to_add_out|txt_mlp|txt_norm2|ff_context|norm2_context")
 
@@ -39,7 +40,11 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
         and "audio" not in name
         and _dit_of(name) in trained
     ]
-    if not starved:
+    # A pad token, or a constant that is stored as a parameter, belongs to no layer that is seen to run.
+    bare = [name for name in starved if not _OF_A_LAYER.search(name)]
+    if not (starved := [name for name in starved if name not in bare and not _has_zero_input(name, live, fed)]):
+        if bare:
+            yield note(RULE.id, f"These weights had no gradient; the forward may not use them: {listed(bare)}.", "loss")
         return
     modules, ran = _modules(job)
     homes = {name: _home(name, modules) for name in starved}
@@ -64,6 +69,12 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
     else:
         summary += " Either the output has no use for their layers, which is harmless, or their path is cut."
         yield warning(replace(finding, confidence="likely", summary=summary))
+
+
+def _has_zero_input(name: str, live: Sequence[JobUpdate], fed: set[str]) -> bool:
+    """As an expert has that was sent no token, and a layer whose bias alone has a gradient."""
+    is_reached = any(name in update.weights and update.weights[name].was_reached for update in live)
+    return is_reached and ("experts." in name or f"{name.removesuffix('.weight')}.bias" in fed)
 
 
 def _modules(job: Job) -> tuple[set[str], set[str]]:
@@ -100,8 +111,9 @@ RULE = Rule(
     title="Some weights never get a gradient, while others do.",
     evidence="A weight that the optimizer holds has a missing or zero gradient in every captured update, although "
     "its module ran.",
-    healthy="LoRA's A has no gradient while its B is zero, and nor do weights behind another matrix of zeros. "
-    "Audio layers and a second model that no trained step uses are excused too. A layer that never ran, "
+    healthy="LoRA's A is excused while its B is zero, as are weights behind another matrix of zeros. "
+    "So are parameters outside any layer, such as a pad token, idle experts, audio layers and an unused second model. "
+    "A layer that never ran, "
     "or one in the last block whose result may feed nothing, gets a warning.",
     fix="Look for a `detach()` or a `no_grad()` on their path, or freeze them.",
     checks=(for_each_job(_check),),
