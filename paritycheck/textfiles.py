@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -60,6 +61,10 @@ def read_toml(path: Path) -> dict[str, Any]:
 def parse_toml(text: str, where: str) -> dict[str, Any]:
     bare = _TOML_TEXT.sub(lambda found: "\n" * found[0].count("\n"), text)
     for number, line in enumerate(bare.split("\n"), 1):
+        # Text that was copied from a page has no-break spaces and curly quotes, which the eye takes for plain ones.
+        if odd := next((each for each in line if not each.isascii()), None):
+            name = unicodedata.name(odd, f"U+{ord(odd):04X}")
+            raise InputError(f"{where}, line {number}: it has a {name} outside a string. Type that line again.")
         if (dots := max(key.count(".") for key in re.split("[=,]", line))) >= MAX_KEY_PARTS:
             raise InputError(
                 f"{where}, line {number}: it has {dots} dots in one key, which may have {MAX_KEY_PARTS} parts. "

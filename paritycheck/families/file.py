@@ -22,7 +22,7 @@ Described = TypeVar("Described", bound=Implementation)
 
 class _File(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][\w.-]*\Z")]
+    name: str
     base: str | None = None
     classes: tuple[str, ...] = ()
     policy: dict[PolicyKey, PolicyValue] = {}
@@ -31,6 +31,10 @@ class _File(msgspec.Struct, frozen=True, kw_only=True):
     incomparable: tuple[str, ...] = ()
     input_scales: dict[str, Annotated[float, Meta(gt=0, le=1e30)]] = {}
     recipe: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", self.name):
+            raise ValueError(f"its name, {self.name[:100]!r}, may hold only letters, digits, dots and dashes")
 
 
 def read_family(path: str, known: Mapping[str, Family]) -> Family:
