@@ -16,6 +16,7 @@ from paritycheck.commands.explain import explain
 from paritycheck.commands.options import Command
 from paritycheck.commands.record import record
 from paritycheck.commands.reports import void_earlier_reports
+from paritycheck.commands.selftest import selftest
 from paritycheck.commands.show import show
 from paritycheck.commands.watch import watch
 from paritycheck.errors import InputError
@@ -38,6 +39,7 @@ app.command(cls=Command, short_help="Change a recipe until it has parity.")(alig
 app.command(cls=Command, short_help="Describe one rule, or list them all.")(explain)
 app.command(cls=Command, short_help="List a dump, or print one of its tensors.")(show)
 app.command(cls=Command, short_help="Print the environment that captures a running cluster.")(env)
+app.command(cls=Command, short_help="Check capture and replay on this machine's device.")(selftest)
 
 
 def _print_version(asked: bool) -> None:

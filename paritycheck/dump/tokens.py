@@ -4,6 +4,7 @@ Every row keeps a sketch of each module's output. A few rows also keep some whol
 """
 
 import math
+import struct
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -44,6 +45,7 @@ class Grid(NamedTuple):
         return -(-self.tokens // self.group)
 
 
+@lru_cache(maxsize=1024)
 def grid_of(shape: tuple[int, ...], latent: tuple[int, ...]) -> Grid:
     """The tokens are the pixels of a feature map, and otherwise lie along the longest dimension before the last.
 
@@ -115,10 +117,9 @@ def stored_size(grid: Grid, item_size: int) -> int:
     return len(grid) * _HEADER.itemsize + values + 4 * grid.groups + _CHECK.itemsize
 
 
-def pack(grid: Grid, values: np.ndarray, norms: np.ndarray) -> np.ndarray:
+def pack(grid: Grid, values: memoryview, norms: memoryview) -> np.ndarray:
     """The grid, the bytes of the kept tokens, the norms in float32, and a digest of those three."""
-    with np.errstate(over="ignore"):
-        body = b"".join((np.array(grid, _HEADER).data, values.data, grouped(norms, grid).astype("<f4").data))
+    body = b"".join((struct.pack("<3Q", *grid), values, norms))
     return np.frombuffer(body + digest(memoryview(body)).to_bytes(_CHECK.itemsize, "little"), np.uint8)
 
 

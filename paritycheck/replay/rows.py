@@ -116,7 +116,8 @@ def _nothing_kept(rows: Sequence[_Row]) -> Doubt:
         cause = "A sequence-parallel engine keeps no tokens by default, so nothing could be replayed"
         return Doubt(cause, {"--values": ["sample"]})
     text = "No row that differs has its values on both sides, so nothing could be replayed"
-    return Doubt(text, EVERY_VALUE if any(event.folder.sampled_keys for event in recorded) else {})
+    is_default = any(event.folder.process.values == "boundary" for event in recorded)
+    return Doubt(text, {"--values": ["sample"]} if is_default else EVERY_VALUE)
 
 
 def _chosen(rows: Sequence[_Row]) -> Iterator[_Row]:
@@ -182,7 +183,8 @@ class _Judge:
                 "ran other modules or settings than any row that was replayed",
                 EVERY_VALUE,
             )
-        if any(row.is_sketched for row in self.replayed) and (bare := sum(not row.is_sketched for row in others)):
+        bare = sum(not row.is_sketched for row in others)
+        if bare and any(row.is_sketched for row in (*self.replayed, *others)):
             yield thinned(f"The budget left {bare} rows with digests alone", self._means.dumps)
             others = [row for row in others if row.is_sketched]
         for row in self.replayed:

@@ -142,8 +142,9 @@ def doubts(readings: Sequence[Reading]) -> Iterator[Doubt]:
 
 
 def knock_ons(readings: Sequence[Reading]) -> Iterator[Doubt]:
-    """Doubts that arise only if the fault before them is let pass."""
-    for reading in [reading for reading in readings if reading.knock_on][:1]:
+    """Doubts that arise only if the fault before them is let pass, and no row is free of it."""
+    sound = {reading.site for reading in readings if not (reading.knock_on or reading.sizes.excess)}
+    for reading in [reading for reading in readings if reading.knock_on and reading.site not in sound][:1]:
         yield Doubt(
             f"{reading.site} differs by more than rounding, and the kept tokens cannot show whether an earlier "
             "difference is all that causes it",

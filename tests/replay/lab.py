@@ -13,6 +13,8 @@ import paritycheck
 from tests.replay.kernels import KERNELS, with_outliers
 
 SIGMAS = torch.tensor([1.0, 0.9, 0.75, 0.55, 0.3, 0.1, 0.0])
+# That is 100 image tokens, of which a default dump keeps eight.
+SIDE = 20
 
 
 def sde_step(model_output, sample, sigmas, step_index, noise_level, prev_sample=None, drift=1.0):
@@ -33,9 +35,9 @@ def plain_cfg(positive, negative, scale=4.5):
 
 def make_dit(seed, dtype, blocks=2, outliers=False):
     torch.manual_seed(seed)
-    sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "caption_projection_dim": 64, "pos_embed_max_size": 12}
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "caption_projection_dim": 64, "pos_embed_max_size": 10}
     dit = SD3Transformer2DModel(
-        12, num_layers=blocks, joint_attention_dim=32, pooled_projection_dim=32, qk_norm="rms_norm", **sizes
+        SIDE, num_layers=blocks, joint_attention_dim=32, pooled_projection_dim=32, qk_norm="rms_norm", **sizes
     )
     if outliers:
         with_outliers(dit)
@@ -95,7 +97,7 @@ class Lab:
         torch.manual_seed(self.seed)
         conds = {"encoder_hidden_states": torch.randn(2, 8, 32), "pooled_projections": torch.randn(2, 32)}
         conds = {name: one.to(self.dtype) for name, one in conds.items()}
-        latents = [torch.randn(1, 16, 12, 12)]
+        latents = [torch.randn(1, 16, SIDE, SIDE)]
         paritycheck.attach(self.rollout.dit, out, side="rollout", taps=[f"{__name__}:sde_step"], **options)
         paritycheck.attach(self.train.dit, side="train")
         try:

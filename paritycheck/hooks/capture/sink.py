@@ -21,7 +21,7 @@ from paritycheck.hooks.boot.settings import Settings, encode
 from paritycheck.hooks.boot.variable import abandon, warn
 from paritycheck.hooks.capture.places import caller
 from paritycheck.hooks.capture.process import describe, device_name, libraries, place_in_job
-from paritycheck.hooks.capture.sample import Sample
+from paritycheck.hooks.capture.sample import MOST_LATENTS, Sample
 from paritycheck.hooks.capture.windows import Windows
 from paritycheck.private import error_line
 
@@ -67,7 +67,7 @@ class Sink:
     def _begin_folder(self) -> None:
         """A folder needs no other process's: it has its own layouts and values."""
         self.writer = Writer(Path(self.settings.out), self.process)
-        self.sample = Sample(self.writer)
+        self.sample = Sample(self.writer, MOST_LATENTS[self.settings.values])
         # Layout ids by what they were made from, so that a layout is encoded once.
         self.layouts: dict[object, str] = {}
         self._charged = 0

@@ -20,9 +20,9 @@ from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.tensors import device
 from paritycheck.hooks.tensors.forms import Form, form_of
 from paritycheck.hooks.tensors.kept import Kept
-from paritycheck.hooks.tensors.memory import copy_of, dense, has_memory, memory, on_host, storage_from, unobserved
+from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host, storage_from, unobserved
 from paritycheck.hooks.tensors.nested import plain
-from paritycheck.hooks.tensors.tokens import cut
+from paritycheck.hooks.tensors.tokens import cut, cut_on_host
 from paritycheck.model.view import ModelView
 
 # Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
@@ -201,8 +201,7 @@ class Sheet:
                 self._kept.add(key, np.array(part, np.uint8))
             if to_cut is not None and (shelves := [one for one in self._shelves(row, split) if one.lacks(key)]):
                 grid = self._grid(to_cut, split)
-                tokens, norms = cut(dense(to_cut), row * split, grid)
-                self._shelve(shelves, key, pack(grid, copy_of(tokens), copy_of(norms).view(np.float32)), row, split)
+                self._shelve(shelves, key, pack(grid, *cut_on_host(part, to_cut.dtype, grid)), row, split)
         if not split and self.rows:
             self._digests += self._digests[-1:] * (len(self.rows) - 1)
 
@@ -223,7 +222,7 @@ class Sheet:
         }
         grid = self._grid(tensor, split) if cuts else None
         tokens = {
-            part: [*map(queue.small, cut(tensor, part, grid))]
+            part: [queue.values(one, 0, one.nbytes) for one in cut(tensor, part, grid)]
             for part in dict.fromkeys(parts)
             if grid and self._shelves(part, split)
         }
@@ -237,7 +236,7 @@ class Sheet:
                     self._kept.add(found[part], value())
             for part, (kept, norms) in tokens.items() if grid else ():
                 assert grid is not None
-                packed = pack(grid, kept(), norms().view(np.float32))
+                packed = pack(grid, kept().data, norms().data)
                 self._shelve(self._shelves(part, split), found[part], packed, part, split)
 
         self._pending[inner].append(fill)
@@ -321,6 +320,11 @@ class Sheet:
                 digests, sketches, self._kept.values, of_sites, layout=layout, batch=self.batch, rows=rows, **fields
             )
             return sink.writer.seq - 1
+
+    def digests_at(self, site: str) -> set[object]:
+        """Once the device's results are in."""
+        own = (entry[0] for entry in self._slots if len(entry) > 3 for _ in self.rows)
+        return {found for name, found in zip(own, self._digests, strict=True) if name == site and type(found) is int}
 
     def _layout_slots(self) -> tuple[Slot, ...]:
         slots: list[Slot] = []

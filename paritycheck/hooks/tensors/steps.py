@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paritycheck.dump.fingerprints import digest
 from paritycheck.dump.schema import Scalar
-from paritycheck.dump.sites import step_site, usual_site
+from paritycheck.dump.sites import STD, step_site, usual_site
 from paritycheck.hooks.capture.sink import Sink
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import dtype_name, plain
@@ -14,6 +15,7 @@ from paritycheck.hooks.tensors.sheet import Sheet
 
 # These are one number for each row, however a trainer has shaped them for broadcasting.
 _PER_ROW = ("std", "log_prob", "sigma", "sigma_next")
+_ZERO = digest(memoryview(bytes(4)))
 
 
 def _widened(name: str, tensor: Tensor, batch: int) -> Tensor:
@@ -47,3 +49,5 @@ def write_step(
 ) -> None:
     fields = {"kind": "step", "side": sheet.sink.settings.side} | fields
     sheet.write(function, settings, {}, parallel, **fields)
+    with sheet.sink.lock:
+        sheet.sink.sample.stepped(noisy=sheet.digests_at(STD) != {_ZERO})

@@ -19,7 +19,7 @@ _MATMULS = ("linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm
 _DROPPED_BITS = {"bfloat16": 16, "float16": 13}
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 # The most attention scores that are held at once.
-_SCORES = 1 << 24
+_SCORES_ON_A_CPU, _SCORES = 1 << 21, 1 << 26
 _MARK = "_paritycheck_activation"
 _COARSENED = "_paritycheck_coarsened"
 
@@ -45,8 +45,15 @@ def _product_kind(name: str) -> Product | None:
     return "matmul" if name in _MATMULS or "attention" in name else None
 
 
+def _has_no_kernel(query: Tensor) -> bool:
+    """Whether torch's own attention would hold all its scores at once."""
+    return query.dim() != 4 or (query.dtype is torch.float64 and not query.is_cpu)
+
+
 def _rounded(tensor: Tensor, dropped: int) -> Tensor:
     """To nearest even, in place. The exponent keeps its range, since no sound kernel overflows."""
+    if tensor.dtype is torch.float32 and dropped == _DROPPED_BITS["bfloat16"]:
+        return tensor.copy_(tensor.to(torch.bfloat16))
     if dropped and tensor.dtype is torch.float32:
         bits = tensor.view(torch.int32)
         odd = bits.bitwise_right_shift(dropped).bitwise_and_(1)
@@ -97,7 +104,7 @@ class Arithmetic(TorchFunctionMode):
             args = [
                 _rounded(one.clone(), dropped) if isinstance(one, Tensor) and one.dim() > 1 else one for one in args
             ]
-        if active and self._rounds and func is F.scaled_dot_product_attention:
+        if active and func is F.scaled_dot_product_attention and (self._rounds or _has_no_kernel(taken[0])):
             result = self._attention(*args, **kwargs)
         elif active and self._dropped and func in _PRODUCTS:
             result = self._product(func, *args, **kwargs)
@@ -168,8 +175,9 @@ class Arithmetic(TorchFunctionMode):
         if enable_gqa:
             key, value = (one.repeat_interleave(query.shape[-3] // one.shape[-3], -3) for one in (key, value))
         queries, keys = query.shape[-2], key.shape[-2]
-        step = max(_SCORES // (math.prod(query.shape[:-2]) * keys or 1), 1)
-        parts = []
+        most = _SCORES_ON_A_CPU if query.is_cpu else _SCORES
+        step = max(most // (math.prod(query.shape[:-2]) * keys or 1), 1)
+        parts, key, value = [], key.contiguous(), value.contiguous()
         for start in range(0, queries, step):
             scores = self._round(query[..., start : start + step, :] @ key.transpose(-1, -2))
             scores = self._round(scores.mul_(query.shape[-1] ** -0.5 if scale is None else scale))
@@ -182,5 +190,5 @@ class Arithmetic(TorchFunctionMode):
                 scores = (
                     torch.where(mask, scores, -math.inf) if mask.dtype is torch.bool else self._round(scores + mask)
                 )
-            parts.append(self._round(scores.softmax(-1).nan_to_num_()) @ value)
+            parts.append(self._round(scores.softmax(-1) if mask is None else scores.softmax(-1).nan_to_num_()) @ value)
         return torch.cat(parts, -2)

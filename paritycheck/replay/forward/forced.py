@@ -21,7 +21,7 @@ from paritycheck.replay.forward.arithmetic import as_activation, coarsened_to, i
 from paritycheck.replay.forward.kept import Kept, kept_of
 from paritycheck.replay.forward.lanes import Lane, Stop, Swaps
 from paritycheck.replay.forward.measure import measure
-from paritycheck.replay.forward.norms import with_norms
+from paritycheck.replay.forward.norms import with_gain, with_norms
 from paritycheck.replay.forward.quantization import Quantizing
 from paritycheck.replay.readings import Excess, Reading, Sizes
 from paritycheck.replay.script import Point, Script, ValuesMissing
@@ -128,6 +128,9 @@ class Forcing:
             return None
         unit = self._unit(point, computed[2])
         reading = self._reading(stop, site, self._measure(kept, computed, unit))
+        is_leaf = self.entered_last and not stop.entering
+        if is_leaf and reading.kind.endswith("Norm") and kept.norms is not None and kept.grid is not None:
+            reading = replace(reading, sizes=with_gain(reading.sizes, kept.norms, computed, kept.grid, unit))
         given = [] if stop.entering else self.open[-1].given
         if (quantized := self.quantizing.explain(stop.path, given, kept, computed, reading.sizes)) is not None:
             computed = quantized.computed

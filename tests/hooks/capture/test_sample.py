@@ -2,14 +2,16 @@
 
 import json
 import random
+from unittest import mock
 
 import pytest
 import torch
 
-from paritycheck import attach, compare, detach
+from paritycheck import attach, compare, detach, tap
 from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.reader import open_dump
 from paritycheck.hooks.boot.settings import Settings
+from paritycheck.hooks.capture.sample import MOST_LATENTS
 from paritycheck.hooks.install import start
 from tests.hooks.support import Toy, events, sd3, sd3_inputs, sites, toy_inputs, weights
 
@@ -91,3 +93,19 @@ def test_lora_is_sampled_again_after_a_sync_and_the_config_builds_the_model(out)
     assert all(calls[1].folder.stored(weight).kept for weight in weights(calls[1]).values())
     rebuilt = type(model.get_base_model())(**json.loads(calls[0].layout.config))
     assert rebuilt.config.joint_attention_dim == 12 and len(rebuilt.transformer_blocks) == 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_with_room_for_one_latent_both_sides_keep_one_whose_step_drew_noise(out, seed):
+    torch.manual_seed(seed)
+    model, latents, noisy = Toy(), torch.randn(3, STEPS, 1, 32, 16), (2, 3)
+    for side, steps in (("rollout", range(STEPS)), ("train", noisy)):
+        with mock.patch.dict(MOST_LATENTS, boundary=1), torch.set_grad_enabled(side == "train"):
+            attach(model, out / side, side=side)
+            for trajectory in latents:
+                for step in steps:
+                    model(trajectory[step], torch.tensor([float(step)]))
+                    tap("std", torch.tensor([float(step in noisy)]))
+            detach()
+    sampled = _sampled_rows(out / "rollout", grad=False)
+    assert len(sampled) == 1 and sampled == _sampled_rows(out / "train", grad=True)
