@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from paritycheck.numerics.dtypes import epsilon, short
-from paritycheck.private import shell_line
 from paritycheck.result import Result
-from paritycheck.result.acceptance import ROUNDING, Acceptance, Sensitivity
+from paritycheck.result.acceptance import Acceptance, Sensitivity
 from paritycheck.words import counted
 
 NAMED = 3
@@ -35,16 +34,6 @@ def acceptance_line(result: Result) -> str | None:
         rows.append((f"{acceptance.rows_without_values} held against them", acceptance.sensitivity_without_values))
     parts = (words + (f", where a fault of {_percent(seen.worst)} would show" if seen else "") for words, seen in rows)
     return f"{line}: {'; '.join(parts)}."
-
-
-def rounding_hint(result: Result) -> str | None:
-    """For a mismatch whose every cause may be rounding."""
-    standing = [finding for finding in result.standing if finding.cause not in ("clipped", "standard")]
-    asked = result.acceptance is not None and ROUNDING in result.acceptance.kinds
-    if asked or not standing or not all(one.is_rounding for one in standing):
-        return None
-    command = shell_line(["paritycheck", "compare", *result.paths, "--accept", ROUNDING])
-    return f"This may be only rounding, or hide a fault. No new capture is needed to find out: {command}"
 
 
 def replay_lines(result: Result) -> Iterator[str]:

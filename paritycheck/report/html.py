@@ -37,7 +37,7 @@ def render(result: Result) -> str:
         extent=[
             *filter(None, (summary.coverage_line(result), *summary.origin_lines(result), summary.gap_line(result)))
         ],
-        settle=summary.SETTLE,
+        next_step=summary.next_step(result),
         items=summary.items(result),
         max_items=MAX_ITEMS,
         # The table of all sites stands in for the differences.

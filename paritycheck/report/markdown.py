@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from paritycheck.report.details import Section, sections
 from paritycheck.report.summary import (
-    SETTLE,
     coverage_line,
     gap_line,
     headline,
     items,
+    next_step,
     origin_lines,
     qualifiers,
     reasons,
@@ -40,8 +40,8 @@ def render(result: Result) -> str:
 def _blocks(result: Result) -> Iterator[str]:
     yield f"## {result.verdict.upper()}: {_text(headline(result)[:MAX_HEADLINE])}"
     yield from map(_text, (*qualifiers(result), *reasons(result)))
-    if result.command:
-        yield from (SETTLE, _fenced([result.command], "sh"))
+    if step := next_step(result):
+        yield from (step[0], _fenced([step[1]], "sh"))
     details = sections(result, TABLE_ROWS)
     # Before the findings, so that no length limit can cut them.
     for section in (section for section in details if section.title in ("Waivers", "Tolerances")):

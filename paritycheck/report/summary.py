@@ -7,17 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from paritycheck.report.acceptance import acceptance_line, rounding_hint
+from paritycheck.private import shell_line
+from paritycheck.report.acceptance import acceptance_line
 from paritycheck.report.loss import ratio_line
 from paritycheck.report.nft import nft_line
 from paritycheck.report.windows import onset_lines
 from paritycheck.result import PASSES, Finding, Origin, Result
+from paritycheck.result.acceptance import ROUNDING
 from paritycheck.result.standards import StandardCheck
 from paritycheck.rules.registry import rules
 from paritycheck.words import counted, listed
 
 FIX = "Fix: "
-SETTLE = "To settle it, run:"
 STANDARD = "standard"
 _FAILURES_NAMED = 4
 _LONGEST_COMMAND = 60
@@ -82,6 +83,18 @@ def _why_it_failed(result: Result) -> str:
     return rules()[first.cause].title if result.failures[0] == first.summary else result.failures[0]
 
 
+def next_step(result: Result) -> tuple[str, str] | None:
+    """The command that a report ends with, and the words that lead to it."""
+    if result.command:
+        return "To settle it, run:", result.command
+    standing = [finding for finding in result.standing if finding.cause not in ("clipped", STANDARD)]
+    asked = result.acceptance is not None and ROUNDING in result.acceptance.kinds
+    if asked or not standing or not all(one.is_rounding for one in standing):
+        return None
+    command = shell_line(["paritycheck", "compare", *result.paths, "--accept", ROUNDING])
+    return "This may be only rounding, or hide a fault. To find out, run:", command
+
+
 def coverage_line(result: Result) -> str | None:
     tensors, rows, loss = result.tensors, result.rows, result.loss
     if not tensors.compared:
@@ -106,7 +119,7 @@ def qualifiers(result: Result) -> list[str]:
     """What the verdict must not be read without."""
     lines = [
         *onset_lines(result),
-        *filter(None, [nft_line(result.nft), acceptance_line(result), rounding_hint(result)]),
+        *filter(None, [nft_line(result.nft), acceptance_line(result)]),
     ]
     if result.standard is not None:
         lines.append(_standard_line(result.standard))
@@ -184,7 +197,8 @@ def reasons(result: Result) -> list[str]:
 
 
 def finding_name(finding: Finding) -> str:
-    return f"{finding.title or finding.cause} at {finding.site}"
+    name = finding.title or finding.cause
+    return name if name == finding.site else f"{name} at {finding.site}"
 
 
 def finding_item(number: int, finding: Finding) -> Topic:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from paritycheck.report.details import Section, sections
 from paritycheck.report.summary import (
     FIX,
-    SETTLE,
     Topic,
     coverage_line,
     gap_line,
     headline,
     items,
+    next_step,
     origin_lines,
     qualifiers,
     reasons,
@@ -42,7 +42,7 @@ def render(result: Result, width: int = WIDTH, colour: bool = False, verbose: bo
     word = result.verdict.upper()
     top = _wrap(f"{word}  {headline(result)}", width, rest="  ", most=None if verbose else 6)
     top[0] = paint(word, _VERDICTS[result.verdict]) + top[0][len(word) :]
-    ending = ["", SETTLE, f"  {printable(result.command)}"] if result.command else []
+    ending = ["", *_wrap(step[0], width), f"  {printable(step[1])}"] if (step := next_step(result)) else []
     if verbose:
         body = [*_texts([*origin_lines(result), *qualifiers(result), *reasons(result)], width)]
         for item in items(result):
