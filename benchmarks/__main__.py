@@ -67,7 +67,7 @@ def written(kind: str, size: Size) -> Iterator[tuple[Path, Path]]:
 def ours(paths: tuple[Path, Path], size: Size, repeats: int = 3) -> Cost:
     pairs, off = size[0] * size[1], size[3]
     return measure(
-        [*OURS, "compare", *paths], int(off), f" {0 if off else pairs} of {pairs} tensors bit-exact", repeats
+        [*OURS, "compare", *paths], int(off), f" {pairs} of {pairs} tensors {'differ' if off else 'bit-exact'}", repeats
     )
 
 
@@ -123,7 +123,7 @@ def scale_table() -> Table:
     def sharing_noise(samples: int) -> tuple[float, float]:
         with tempfile.TemporaryDirectory(prefix="paritycheck-") as root:
             subprocess.run([PYTHON, "-m", "benchmarks.shared_noise", root, str(samples)], check=True)
-            cost = measure([*OURS, "compare", root], 0, f"{samples} rows judged", repeats=1)
+            cost = measure([*OURS, "compare", root], 0, f"Covered: {samples} rows", repeats=1)
         return cost.cpu_seconds, cost.megabytes
 
     yield "Work", "Usual size", "Ten times", "CPU time", "Peak memory"

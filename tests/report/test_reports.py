@@ -94,7 +94,10 @@ def test_the_verdict_cause_and_fix_fit_one_screen(tmp_path):
     passing = terminal.render(replace(crowded, verdict="parity", findings=(), failures=())).splitlines()
     assert len(passing) <= 10 and "more remarks; --verbose has all." in passing[-2]
     full = terminal.render(replace(crowded, findings=(finding,) * 20), verbose=True).splitlines()
-    assert sum("word word" in line for line in full) > 30 * 20 and max(map(len, [*lines, *full])) <= 80
+    assert sum("word word" in line for line in full) > 30 * 20
+    # The command stays whole, so that it can be copied.
+    assert lines[-1] == full[-1] and lines[-1].endswith("--accept rounding")
+    assert max(map(len, [*lines[:-1], *full[:-1]])) <= 80
 
 
 @pytest.mark.parametrize(("tty", "no_color", "coloured"), [(True, "", True), (True, "1", False), (False, "", False)])
