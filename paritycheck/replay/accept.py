@@ -53,7 +53,10 @@ def look_behind(
     more = _merged(_besides([*known, *stated], [*exact, *in_steps]))
     found = _settled(case, [*known, *more], replays, kinds, facts.coverage.one_sided)
     if not any(_ruled_cause(one, waived, False).effect == "fault" and not one.may_be_rounding for one in found):
-        doubts += [*replays.of_other_rows, *wording.knock_ons(replays.readings)]
+        doubts += replays.of_other_rows
+        # A row with equal bits throughout clears every module, as a replayed row without a fault does.
+        if len(groups) == len(case.judgement.matching.groups):
+            doubts += wording.knock_ons(replays.readings)
     causes = [_ruled_cause(finding, waived, bool(doubts)) for finding in found]
     blamed: dict[Effect, set[str]] = defaultdict(set)
     for entry in causes:
