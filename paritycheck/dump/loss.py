@@ -49,11 +49,15 @@ class Residual(Struct, frozen=True, kw_only=True):
     # float32: each row at its sampled positions, and each row's mean square.
     sampled: bytes
     mean_squares: bytes
+    # float32: for each row, the constant that the log-prob multiplies the squares by. Empty where there is none.
+    factors: bytes = b""
 
     def __post_init__(self) -> None:
         rows, kept = self.shape[0], min(self.row_size, SAMPLED)
         if not (rows and kept) or (len(self.sampled), len(self.mean_squares)) != (4 * rows * kept, 4 * rows):
             raise ValueError("a residual does not fit its shape")
+        if len(self.factors) not in (0, 4 * rows):
+            raise ValueError("a residual's factors do not fit its rows")
 
     @property
     def row_size(self) -> int:

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from paritycheck.numerics.dtypes import cast, is_float, widen
 from paritycheck.numerics.guidance import fit
 
 # A learned variance doubles one axis of the output.
 _MOST_GROWTH = 2
 _MOST_PARTS = 8
+# A latent is at least this share of an input that also holds its sources.
+_LEAST_SHARE = 1 / 16
 
 
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
@@ -87,3 +90,32 @@ def generated(outputs: Sequence[np.ndarray | None], shape: Sequence[int], made: 
         return [output.reshape(-1) for output in known]
     part = generated_part(known, shape, made)
     return [part.of(output) for output in known] if part else []
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The first or the last entries along an axis. Axes of size one are not counted."""
+
+    axis: int
+    length: int
+    is_first: bool
+
+
+def shared_range(left: np.ndarray, right: np.ndarray) -> Shared | None:
+    """Where two tensors are equal but for a cast, if the rest is another, or is on one side alone."""
+    if not (is_float(left.dtype.name) and is_float(right.dtype.name)):
+        return None
+    ours, theirs = (widen(cast(one, "bfloat16")).squeeze() for one in (left, right))
+    if ours.ndim != theirs.ndim or len(axes := _other_axes(ours.shape, theirs.shape)) > 1:
+        return None
+    if not axes and np.array_equal(np.sort(ours, axis=None), np.sort(theirs, axis=None)):
+        return None
+    for axis in axes or range(ours.ndim):
+        a, b = (np.moveaxis(one, axis, 0).reshape(one.shape[axis], -1) for one in (ours, theirs))
+        shorter, longer = sorted((len(a), len(b)))
+        for way in (1, -1):
+            equal = (a[::way][:shorter] == b[::way][:shorter]).all(axis=1)
+            length = shorter if equal.all() else int(equal.argmin())
+            if _LEAST_SHARE * longer <= length < longer and a[::way][:length].any():
+                return Shared(axis, length, way == 1)
+    return None

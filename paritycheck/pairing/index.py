@@ -12,6 +12,7 @@ from paritycheck.dump.fingerprints import SKETCH_SIZE
 from paritycheck.dump.reader import Stored
 from paritycheck.numerics.casts import overlap, relate, relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits, widen
+from paritycheck.pairing.shared_ends import SharedEnds
 from paritycheck.run.neighbours import MARGIN, Neighbours, direction_of, distances
 from paritycheck.run.rows import Class, DumpRow, time_of
 
@@ -47,10 +48,18 @@ class Index:
         self._neighbours: dict[int, tuple[list[int], Neighbours]] = {}
         self._distances: dict[tuple[int, int], float] = {}
         self._failed_searches = 0
+        self._ends = SharedEnds([members[0] for members in self.classes])
 
     def match(self, row: DumpRow) -> Match:
+        return self._among(row, self._with_latent(row, next(iter(row.input_digests().values()), 0)))
+
+    def match_in_part(self, row: DumpRow) -> Match:
+        """This reads every latent, so it is only for a row that must have a partner and has none."""
+        latents = dict.fromkeys(self._ends.latents_like(row))
+        return self._among(row, [members for latent in latents for members in self._by_latent[latent]])
+
+    def _among(self, row: DumpRow, classes: list[Class]) -> Match:
         inputs = row.input_digests()
-        classes = self._with_latent(row, next(iter(inputs.values()), 0))
         if len(classes) <= 1:
             return Match(classes[0] if classes else None)
         if (exact_class := self._by_inputs.get(tuple(inputs.items()))) is not None:

@@ -53,6 +53,7 @@ class _Square:
         rows = square.tensor.reshape(len(square.tensor), -1).float()
         self._sampled = rows.index_select(1, torch.from_numpy(sampled_positions(rows.shape[1])).to(rows.device))
         self._mean_squares = rows.square().mean(1)
+        self._factors = None if square.factor is None else square.factor.expand(len(rows)).clone()
 
     def record(self) -> Residual:
         return Residual(
@@ -61,6 +62,7 @@ class _Square:
             unscaled=self._unscaled,
             sampled=_bytes(self._sampled),
             mean_squares=_bytes(self._mean_squares),
+            factors=b"" if self._factors is None else _bytes(self._factors),
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from paritycheck.hooks.loss.factors import factor_of
 from paritycheck.hooks.loss.saved import SavedHooks
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import plain
@@ -51,6 +52,7 @@ class Square:
     tensor: Tensor
     marks: list[Mark]
     unscaled: bool
+    factor: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -210,7 +212,8 @@ def is_square(node: Node) -> bool:
 
 def _squares(differences: list[Node], hooks: SavedHooks) -> Iterator[Square]:
     """The squares nearest to the log-prob. Any below them belong to the guidance, such as a rescaling by norms."""
-    for node in below(differences, lambda each: not is_square(each)):
+    above = below(differences, lambda each: not is_square(each))
+    for node in above:
         if MARK in node.metadata or not is_square(node) or not (marks := marks_among(below([node]))):
             continue
         tensor = saved_tensor(node, "self", hooks)
@@ -221,4 +224,4 @@ def _squares(differences: list[Node], hooks: SavedHooks) -> Iterator[Square]:
             made = below(_inputs(node), lambda each: kind_of(each) in RESHAPES)
             unscaled = all(kind_of(each) in RESHAPES or kind_of(each) in ("Sub", "Rsub") for each in made)
         if tensor.dim() > 1 and 0 < len(tensor) <= sum(mark.rows for mark in marks) and tensor[0].numel() > 1:
-            yield Square(tensor, marks, unscaled)
+            yield Square(tensor, marks, unscaled, factor_of(node, above, len(tensor), hooks))

@@ -1,5 +1,7 @@
 """input-cast: an input of the DiT is a cast, a truncation or a rescaling of the other side's."""
 
+from itertools import product
+
 import numpy as np
 
 from paritycheck.dump.schema import Layout
@@ -10,8 +12,9 @@ from paritycheck.measure.modules.symptoms import Symptom, UnequalInput
 from paritycheck.measure.modules.views import View
 from paritycheck.model.units import rounded_on_its_way
 from paritycheck.numerics.casts import Relation, relate
-from paritycheck.numerics.dtypes import is_float, short
+from paritycheck.numerics.dtypes import cast, is_float, short, widen
 from paritycheck.pairing.implementations import families_on
+from paritycheck.pairing.sites.timesteps import equal_in_units, unit_between
 from paritycheck.result import Confidence, Finding
 from paritycheck.rules.rule import Rule
 from paritycheck.run.rows import DumpRow
@@ -26,6 +29,13 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     site, (ours, theirs) = view.plan.sites[index], view.plan.tensors(view.pair, index)
     values = view.plan.values(view.pair, index)
     relation = _relation(view, index, values) if values else None
+    if relation is None and values and index in view.plan.taken and _are_given_alike(view, index):
+        summary = (
+            f"As {view.plan.taken[index][0]} receives it: {case.show(*values)}. The models are given the same time in "
+            "their own units, and it is rounded at other points of its scaling."
+        )
+        fix = fix_where_taken(case, view, index)
+        return Finding(cause="input-cast", site=site, confidence="likely", summary=summary, fix=fix)
     if ours.shape != theirs.shape or (relation is None and (values or ours.dtype == theirs.dtype)):
         return None
     if values and relation:
@@ -55,13 +65,25 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
     )
 
 
+def _are_given_alike(view: View, index: int) -> bool:
+    ours, theirs = view.plan.given(view.pair, index)
+    units = unit_between([view.pair], view.plan.taken[index][1])
+    return units is not None and equal_in_units(ours, theirs, units)
+
+
 def _layouts(view: View) -> tuple[Layout, Layout]:
     return view.pair.left.event.layout, view.pair.right.event.layout
 
 
+def _is_fp8(left: np.ndarray, right: np.ndarray) -> bool:
+    pairs = product(((left, right), (right, left)), ("float8_e4m3fn", "float8_e5m2"))
+    return any((widen(cast(a, dtype)) == widen(b)).all() and (widen(a) != widen(b)).any() for (a, b), dtype in pairs)
+
+
 def _relation(view: View, index: int, values: tuple[np.ndarray, np.ndarray]) -> Relation | None:
     found = relate(*values)
-    if view.pair.left.view.is_timestep(view.plan.sites[index]) and not (found and found.exact):
+    # One number often equals its own cast to fp8 by chance, and nobody keeps a timestep in that.
+    if view.pair.left.view.is_timestep(view.plan.sites[index]) and (not (found and found.exact) or _is_fp8(*values)):
         for source in (1, 0):
             if how := rounded_on_its_way(values[1 - source], values[source]):
                 return Relation("value rounded", how, source)

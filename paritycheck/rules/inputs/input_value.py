@@ -17,6 +17,7 @@ from paritycheck.pairing.index import Match
 from paritycheck.result import Finding
 from paritycheck.result.entry import BEFORE_THE_DIT, Entry
 from paritycheck.rules.inputs.input_cast import fix_where_taken
+from paritycheck.rules.inputs.source import other_source
 from paritycheck.rules.inputs.token_order import reordered_latent
 from paritycheck.rules.rule import ONLY_SAYS_THAT_VALUES_DIFFER, Rule
 from paritycheck.run.dispositions import Disposition
@@ -138,11 +139,11 @@ RULE = Rule(
     title="An input differs and no cast explains it, or a trained row has no partner.",
     evidence="The input is another tensor altogether, or it is another sample's or another step's bit for bit. A "
     "row with grad is also a fault when no rollout row has its latent, or when several do and none has "
-    "its other inputs.",
+    "its other inputs. For an editing model, the finding says when only the source's tokens differ or are missing.",
     healthy="A pass without grad on inputs that no rollout had, such as a validation, is excused. Put any other "
     'pass that replays no rollout inside `paritycheck.label("ignore")`.',
     fix="Train on what the rollout returned, and keep each sample's tensors together when you shuffle them.",
     checks=(_lone_rows,),
-    explains={30: _mixed_up, 90: _other_tensor},
+    explains={15: other_source, 30: _mixed_up, 90: _other_tensor},
     unacceptable=ONLY_SAYS_THAT_VALUES_DIFFER,
 )

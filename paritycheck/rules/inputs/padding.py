@@ -18,6 +18,7 @@ from paritycheck.result import Confidence, Finding
 from paritycheck.rules.rule import Rule
 
 _FIX = "Give the {}'s DiT the prompt's embedding with the length, the padding and the mask that the {} used."
+_POSITIONS_FIX = "Give the {}'s DiT the tokens that the {}'s had, and a position for each."
 
 
 def explain(case: Case, symptom: Symptom) -> Finding | None:
@@ -53,7 +54,8 @@ def _other_padding(case: Case, view: View, index: int) -> Finding | None:
     if summary is None:
         return None
     confidence: Confidence = "confirmed" if confirmed else "likely"
-    return Finding(cause="padding", site=site, confidence=confidence, summary=summary, fix=_FIX.format(*case.who))
+    fix = _POSITIONS_FIX if site in view.pair.left.view.positions else _FIX
+    return Finding(cause="padding", site=site, confidence=confidence, summary=summary, fix=fix.format(*case.who))
 
 
 def _close(left: np.ndarray, right: np.ndarray) -> bool:

@@ -53,7 +53,7 @@ def _check(case: Case) -> Iterator[Entry]:
     why = _NOISELESS if all(sample.noiseless for sample in off) else explain(off, judged, _pool(case))
     if not is_trained_on(off, judged) and why in (None, _NOISELESS):
         yield may_be_padding(RATIO_SITE, f"{reason}. {size}")
-    elif why is None and worst.step is None and (finding := suspect_step(off)):
+    elif why is None and worst.step is None and (finding := suspect_step(case, off)):
         yield fault(replace(finding, evidence=(size,)), reason)
     else:
         # With both log-probs recorded, the old one is the only unknown.

@@ -1,20 +1,15 @@
 """The trainer's step, with no tap: what its log-prob measures must be parallel to the noise that the rollout drew."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from paritycheck.dump.loss import sampled_positions
-from paritycheck.dump.reader import Stored
-from paritycheck.dump.sites import GUIDED, MEAN, NEXT, OUTPUT
+from paritycheck.dump.sites import GUIDED, MEAN, NEXT, STD
+from paritycheck.measure import implied_steps
 from paritycheck.measure.case import Case
 from paritycheck.measure.loss.direction import EXAMINED, guidance_scales, some
-from paritycheck.measure.loss.samples import ResidualRow, Sample
-from paritycheck.measure.transitions import sampled
-from paritycheck.model.parts import parts_of
-from paritycheck.numerics.dtypes import widen
+from paritycheck.measure.loss.samples import Sample
 from paritycheck.numerics.guidance import fit
 from paritycheck.result import Finding
 from paritycheck.result.entry import Entry, fault
@@ -74,31 +69,28 @@ def _finding(askew: Sequence[Sample]) -> Finding:
     )
 
 
-def _generated(tensor: Stored | None, row: ResidualRow) -> np.ndarray | None:
-    """The part of a latent or an output that the residual was made from, at the residual's sampled positions."""
-    size = row.residual.row_size
-    if tensor is None or not (parts := parts_of(tensor.shape, row.residual.shape[1:])):
-        return sampled(tensor, size)
-    if (values := tensor.load()) is None:
-        return None
-    found = [widen(part.of(values)[sampled_positions(size)]) for part in parts]
-    return min(found, key=lambda column: fit(row.values, [column]).left_over)
+def suspect_step(case: Case, off: Sequence[Sample]) -> Finding | None:
+    """With no step recorded, this names the cause of ratios that are wrong. It finds no fault by itself."""
+    examined = off[:: len(off) // (4 * EXAMINED) + 1]
+    if scales := implied_steps.guidance_scales(some(off), case.rows[1]):
+        summary = (
+            f"The trainer's guidance scale is {scales[0]:.3g}. With one of about {scales[1]:.2g}, its step gives the "
+            "old log-probs."
+        )
+        return Finding(cause="cfg", site=GUIDED, confidence="likely", summary=summary, fix=_FIXES[GUIDED][1])
+    biases = [bias for sample in examined if (bias := implied_steps.bias_of(sample))]
+    if (spread := implied_steps.spread_of_noise(biases)) is not None:
+        summary = f"The std in the trainer's log-prob is {spread:.2g} times that of the noise which the rollout drew."
+        return Finding(cause="schedule", site=STD, confidence="likely", summary=summary, fix=_FIXES[MEAN][1])
+    return _biased_mean(biases)
 
 
-def suspect_step(samples: Sequence[Sample]) -> Finding | None:
-    """With no step recorded: true noise is independent of the latent and the outputs, and a wrong mean is not.
-
-    A run that seeds its noise like its first latent breaks that too, so this only names the cause of a wrong ratio.
-    """
-    scores, of_guidance, freedom = 0.0, 0.0, 0
-    for sample in (sample for sample in samples[:: len(samples) // (4 * EXAMINED) + 1] if sample.residuals):
-        row, rows = sample.residuals[0], [pair.left for pair in sample.pairs]
-        tensors = [rows[0].latent, *(each.site(OUTPUT) for each in rows)]
-        columns = [found for tensor in tensors if (found := _generated(tensor, row)) is not None]
-        if len(columns) == len(tensors) and math.isfinite(left_over := fit(row.values, columns).left_over):
-            scores, freedom = scores + len(row.values) * (1 - left_over**2), freedom + len(columns)
-            if len(columns) == 3:
-                of_guidance += len(row.values) * (1 - fit(row.values, [columns[1] - columns[2]]).left_over ** 2)
+def _biased_mean(biases: Sequence[implied_steps.Bias]) -> Finding | None:
+    """True noise is independent of the latent and the outputs, and a wrong mean is not."""
+    sizes = np.array([len(bias.sample.residuals[0].values) for bias in biases])
+    scores = sizes @ [1 - bias.left_over**2 for bias in biases]
+    of_guidance = sizes @ [1 - bias.beside_guidance**2 for bias in biases]
+    freedom = sum(bias.terms for bias in biases)
     # For true noise the scores add up to a chi-squared with this many degrees of freedom.
     if not scores > freedom + 5 * np.sqrt(2 * freedom) + 10:
         return None

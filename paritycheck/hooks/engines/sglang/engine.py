@@ -14,6 +14,7 @@ from paritycheck.hooks.capture.patches import Patches
 from paritycheck.hooks.engines.protocol import LoraLayer, Names, Parallel, Shortcut
 from paritycheck.hooks.engines.sglang.context import RUNTIME, Context, moved, parallel, switches
 from paritycheck.hooks.engines.sglang.lora import SglangLora
+from paritycheck.hooks.engines.sglang.minimax import Minimax
 from paritycheck.hooks.engines.sglang.names import diffusers_names
 from paritycheck.hooks.engines.sglang.shortcuts import wan_shortcuts
 from paritycheck.hooks.engines.sglang.steps import StepHooks
@@ -29,11 +30,13 @@ def _own_bases(cls: type) -> set[str]:
 class Sglang:
     def __init__(self, patches: Patches) -> None:
         self._patches, self._context = patches, Context()
+        self._minimax = Minimax(patches, self._context)
         # For each model, the cond that it was given before a call, by the key that the call passes in its place.
         self._prepared: MutableMapping[Any, dict[object, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         StepHooks(self._patches, self._context).install()
+        self._minimax.install()
         watch_worker(self._patches, SGLANG, f"{RUNTIME}.managers.gpu_worker", "GPUWorker", moved)
 
     def owns(self, cls: type) -> bool:
@@ -44,6 +47,8 @@ class Sglang:
 
     def watch_class(self, cls: type) -> None:
         """LTX-2 projects its text once for all steps, and its calls carry only a key to the result."""
+        if self.owns(cls) and hasattr(cls, "refine_prompt_embeds"):
+            self._minimax.watch_class(cls)
         original = getattr(cls, "prepare_prompt_kv", None)
         if original is None or hasattr(original, "_paritycheck"):
             return
@@ -66,7 +71,7 @@ class Sglang:
     def arguments(self, model: Any, given: dict[str, Any]) -> dict[str, Any]:
         if prepared := self._prepared.get(model):
             given |= prepared.get(given.pop("cached_prompt_kv", None), {})
-        return given
+        return self._minimax.arguments(given)
 
     def circumstances(self, own: bool) -> dict[str, Any]:
         return self._context.circumstances(own)
