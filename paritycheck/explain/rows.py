@@ -22,11 +22,16 @@ from paritycheck.measure.modules.symptoms import (
     WholeCall,
 )
 from paritycheck.measure.modules.views import View
+from paritycheck.numerics.casts import relative_distance
+from paritycheck.numerics.dtypes import widen
+from paritycheck.numerics.guidance import fit
 from paritycheck.pairing.sites.assembly import Assembled
 from paritycheck.result.entry import AFTER_THE_DIT, BEFORE_THE_DIT
 
 # On equal inputs and weights, these say how a module differs, and not whether that is more than rounding.
 _OF_ARITHMETIC = ("kernel", "batch-shape", "compute-dtype", "unknown")
+# A rounded timestep moves the factor by less than this, and a few elements would fit any factor.
+_MOST_RESCALED, _ENOUGH_TO_FIT = 0.02, 16
 
 
 def _leads(case: Case, symptom: Symptom, position: float, reaches_output: bool) -> list[Lead]:
@@ -69,11 +74,24 @@ def examine_row(case: Case, view: View) -> list[Lead]:
 
 def _inputs(case: Case, view: View, unequal: list[int], reaches: bool, other_dtype: bool) -> Iterator[Lead]:
     dtypes = compute_dtype(view.pair.left), compute_dtype(view.pair.right)
-    for index in unequal:
+    has_other_time = any(view.pair.left.view.is_timestep(view.plan.sites[index]) for index in unequal)
+    for index in (index for index in unequal if not (has_other_time and _is_scaled_latent(view, index))):
         ours, theirs = view.plan.tensors(view.pair, index)
         for lead in _leads(case, UnequalInput(view, index), view.position(index), reaches and spreads(view, ours)):
             if not (other_dtype and lead.finding.cause == "input-cast" and (ours.dtype, theirs.dtype) == dtypes):
                 yield lead
+
+
+def _is_scaled_latent(view: View, index: int) -> bool:
+    """Many samplers scale the latent by a function of the timestep, so another timestep gives another factor."""
+    values = view.plan.values(view.pair, index) if view.plan.sites[index] in view.pair.left.view.latents else None
+    if values is None or values[0].shape != values[1].shape or values[0].dtype != values[1].dtype:
+        return False
+    ours, theirs = (widen(one)[values[0] != values[1]] for one in values)
+    if len(ours) < _ENOUGH_TO_FIT:
+        return False
+    found = fit(ours, [theirs])
+    return abs(found.weights[0] - 1) < _MOST_RESCALED and found.left_over < relative_distance(ours, theirs) / 2
 
 
 def _disagreeing_ranks(case: Case, view: View, explained: Collection[str]) -> Iterator[RanksDisagree]:

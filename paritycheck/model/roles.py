@@ -65,6 +65,11 @@ def names_time(name: str) -> bool:
     return (leaf in _TIME or "timestep" in leaf) and words.isdisjoint(_EMBEDDED | _POSITION) and "mask" not in leaf
 
 
+def are_offsets(site: str) -> bool:
+    """Whether it is an argument that is called as the bounds of packed sequences are."""
+    return "." not in argument_of(site) and ("cu_" in site or "offsets" in site)
+
+
 def stated_roles(given: Sequence[str]) -> Stated:
     """From ARGUMENT=ROLE. An argument may be named as its site is."""
     pairs = (text.removeprefix("input.").partition("=")[::2] for text in given)

@@ -69,6 +69,9 @@ def rounded_on_its_way(rounded: np.ndarray, exact: np.ndarray) -> str | None:
     """How one timestep gives the other's bits, when it is rounded before it is scaled or made a whole number."""
     if rounded.shape != exact.shape or same_bits(rounded, exact):
         return None
+    # Given frames or tokens keep a timestep of their own, which no cast has touched.
+    differs = widen(rounded) != widen(exact)
+    rounded, exact = (rounded[differs], exact[differs]) if differs.any() else (rounded, exact)
     for half in _HALVES:
         for words, result in _rounded(exact, half):
             if same_bits(cast(result, rounded.dtype.name), rounded):
@@ -81,6 +84,10 @@ def _rounded(exact: np.ndarray, half: str) -> Iterator[tuple[str, np.ndarray]]:
         # The fraction that was cut off decides which way the cast went.
         for fraction in (0.0, 0.3, 0.5, 0.7, 0.999):
             yield "before it is made a whole number", np.trunc(widen(cast(widen(exact) + fraction, half)))
+    # EDM's models take the log of sigma, whose last bit depends on the library.
+    log = (np.log(widen(cast(np.exp(4 * widen(exact)), half))) / 4).astype(np.float32)
+    for one in (log, np.nextafter(log, np.inf), np.nextafter(log, -np.inf)):
+        yield "as sigma, before log(sigma) / 4 is taken", one
     for unit, inverse in UNITS[1:]:
         narrow = cast(inverse.of(exact, "float32")[0], half)
         words = f"as t, before {unit.words} is taken"

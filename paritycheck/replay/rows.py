@@ -153,7 +153,7 @@ class _Judge:
         return Replayer(self._means.model, self._means.weights, self._means.device)
 
     def _script(self, row: _Row) -> Script:
-        if not row.group.plan.same_shape[row.group.plan.at_boundary].all():
+        if not (row.group.plan.same_shape | row.group.equal)[row.group.plan.at_boundary].all():
             raise NotReplayable(
                 "the DiT's inputs have other shapes on the two sides, "
                 "so its modules cannot be replayed side by side. Give both the same shapes"

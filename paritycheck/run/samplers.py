@@ -34,7 +34,7 @@ class Samplers:
 
 @dataclass
 class _Visit:
-    """Consecutive calls on the same latents: the CFG branches of one step."""
+    """The consecutive calls of one step: its CFG branches, and its micro-batches."""
 
     rows: list[DumpRow]
     calls: list[Event]
@@ -143,17 +143,24 @@ def _stretches(folder: Folder) -> list[list[_Visit]]:
                 last = None
                 continue
             visit, after_draw = _Visit(rows, [event], level_of(rows[0]), after_draw), False
-            if last and _continues(last, visit):
+            if last and _continues(last, visit, visits[-2] if visits[1:] else None):
                 last.calls.append(event)
+                last.rows += [] if visit.keys <= last.keys else rows
             else:
                 visits.append(last := visit)
     return stretches
 
 
-def _continues(visit: _Visit, later: _Visit) -> bool:
-    """Another branch of the same step, and not a second pass over it."""
-    marks = [(v.keys, v.timestep, v.calls[0].record.instance, v.calls[0].record.adapters) for v in (visit, later)]
-    return marks[0] == marks[1] and not (visit.drew or visit.scored)
+def _continues(visit: _Visit, later: _Visit, before: _Visit | None) -> bool:
+    """Another branch or micro-batch of the same step, and not a second pass over it."""
+    marks = [(v.timestep, v.calls[0].record.instance, v.calls[0].record.adapters) for v in (visit, later)]
+    if marks[0] != marks[1] or visit.drew or visit.scored:
+        return False
+    if visit.timestep is None or visit.keys == later.keys:
+        return visit.keys == later.keys
+    # A step has no more calls than the step before it.
+    is_first = before is None or before.timestep is None or before.timestep <= visit.timestep
+    return is_first or (before is not None and len(visit.calls) < len(before.calls))
 
 
 def _trajectories(
@@ -193,7 +200,7 @@ def _chains(visits: list[_Visit], linked: bool, objective: Callable[[], Objectiv
 
 def _may_start(chain: list[_Visit], visit: _Visit) -> bool:
     start = chain[0]
-    same_prompts = [row.cond() for row in start.rows] == [row.cond() for row in visit.rows]
+    same_prompts = all(a.cond() == b.cond() for a, b in zip(start.rows, visit.rows, strict=False))
     return len(chain) == 1 and bool(visit.after_draw) and same_prompts and _goes_on(start, visit)
 
 
@@ -204,11 +211,12 @@ def _goes_on(before: _Visit, visit: _Visit) -> bool:
 
 def _follows(before: _Visit, visit: _Visit) -> bool:
     """False where a latent has nothing of the one before it, as when each is noised afresh."""
-    earlier = {row.position: row for row in before.rows}
+    # The first micro-batch speaks for the others.
+    earlier = {row.position: row for row in before.rows if row.event is before.calls[0]}
     cosines = [
         direction_of(row.sketch) @ direction_of(earlier[row.position].sketch)
         for row in visit.rows
-        if row.position in earlier and np.isfinite(row.sketch).all()
+        if row.event is visit.calls[0] and row.position in earlier and np.isfinite(row.sketch).all()
     ]
     return not cosines or float(np.mean(cosines)) > CORRELATED
 

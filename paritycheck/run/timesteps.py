@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import groupby, islice, pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,7 +14,7 @@ from paritycheck.run.rows import DumpRow, rows_of, timesteps_of
 
 # One step keeps more of a latent than this, and unrelated latents agree less.
 CORRELATED = 0.15
-_CALLS_LOOKED_AT = 64
+_STEPS_LOOKED_AT = 64
 _upward: WeakKeyDictionary[Folder, bool] = WeakKeyDictionary()
 
 
@@ -29,8 +29,10 @@ def level_of(row: DumpRow) -> float | None:
 
 
 def _sampling(folder: Folder) -> Iterator[DumpRow]:
+    """The first row of each step, which may take several calls."""
     calls = (event for event in folder.events if event.record.kind == "call" and not event.record.grad)
-    return (row for call in islice(calls, _CALLS_LOOKED_AT) for row in rows_of([call])[:1])
+    rows = (row for call in calls for row in rows_of([call])[:1])
+    return islice((next(alike) for _, alike in groupby(rows, DumpRow.timestep)), _STEPS_LOOKED_AT)
 
 
 def _steps_in_time(folder: Folder) -> list[tuple[float, float]]:

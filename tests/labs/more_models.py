@@ -23,9 +23,10 @@ def class_conditional():
     def call(dit, x, t, c):
         return dit(x, t.long(), (c["text"][:, 0, :4].abs().sum(1) * 100).long()).sample[:, :4]
 
-    return Model(
-        diffusers.DiTTransformer2DModel(**SMALL, out_channels=8, sample_size=8), call, IMAGE, TO_V, sampler=ddim
-    )
+    dit = diffusers.DiTTransformer2DModel(**SMALL, out_channels=8, sample_size=8)
+    for block in dit.transformer_blocks:  # in training, it would drop labels at random
+        block.norm1.emb.class_embedder.dropout_prob = 0
+    return Model(dit, call, IMAGE, TO_V, sampler=ddim)
 
 
 def lumina2():
@@ -132,7 +133,7 @@ def prior():
 
 def stable_video():
     def call(unet, x, t, c):
-        sigma = t[0] / 100
+        sigma = t[0] / 128
         joined = torch.cat([x / (sigma**2 + 1).sqrt(), c["image"]], 2)
         return unet(joined, sigma.log() / 4, c["text"][:, :1], torch.tensor([[6.0, 127, 0.02]] * len(x)))[0]
 

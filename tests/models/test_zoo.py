@@ -102,3 +102,23 @@ def test_two_implementations_that_only_sample_are_compared_in_either_order(tmp_p
     for way in (1, -1):
         assert compare(*(tmp_path / "port", tmp_path / "own")[::way]).verdict == "parity"
         assert first(compare(*(tmp_path / "port", tmp_path / "faulty")[::way])) == ("weight-value", "blocks.1.to_v")
+
+
+@pytest.mark.parametrize("name", ["upward", "z_image"])
+def test_a_sampler_that_takes_each_step_one_sample_at_a_time(tmp_path, name):
+    result, _ = judged(tmp_path, name, "one-by-one", "guided")
+    assert (result.verdict, result.rows.paired) == ("parity", 12)
+
+
+MORE = ("aura_flow", "lumina2", "mochi", "hunyuan_video", "cogview4", "ltx_video", "chroma", "latte", "stable_audio")
+MORE += ("class_conditional", "cascade", "unconditional")
+
+
+@pytest.mark.parametrize("name", ["cosmos", "stable_video", *(pytest.param(name, marks=extended) for name in MORE)])
+def test_more_of_diffusers_models(tmp_path, name):
+    name = f"more_models.{name}"
+    assert judged(tmp_path / "healthy", name, *HABITS)[0].verdict == "parity"
+    cause, site = first(judged(tmp_path / "timestep", name, "timestep")[0])
+    assert cause == "input-cast" and site.startswith("input.timestep")
+    result, (_, layer) = judged(tmp_path / "layer", name, "layer")
+    assert first(result) == ("weight-value", layer)

@@ -11,13 +11,12 @@ from paritycheck.dump import sites
 from paritycheck.hooks.tensors.memory import unobserved
 from paritycheck.hooks.tensors.nested import dtype_name, named_tensors, plain
 from paritycheck.hooks.tensors.sheet import sketches_of
-from paritycheck.model.roles import Described, Stated, find_latent, named_role, names_time, view_of
+from paritycheck.model.roles import Described, Stated, are_offsets, find_latent, named_role, names_time, view_of
 from paritycheck.model.view import Batch, ModelView
 
 # A tensor as it was given, or one for each sample.
 Rows = Tensor | list[Tensor]
 Named = list[tuple[str, Rows]]
-_OFFSETS = ("cu_", "offsets")
 
 
 def _first(value: Rows) -> Tensor:
@@ -131,8 +130,7 @@ class Boundary:
 
 
 def _are_offsets(site: str, tensor: Tensor) -> bool:
-    is_argument = "." not in sites.input_name(site)
-    return is_argument and tensor.dim() == 1 and not tensor.is_floating_point() and any(w in site for w in _OFFSETS)
+    return are_offsets(site) and tensor.dim() == 1 and not tensor.is_floating_point()
 
 
 def _offsets(given: list[tuple[str, Tensor]]) -> dict[int, list[int]]:

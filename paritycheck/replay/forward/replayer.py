@@ -14,6 +14,8 @@ from paritycheck.dump import sites
 from paritycheck.dump.reader import Stored
 from paritycheck.dump.tokens import sketched_elements
 from paritycheck.errors import InputError
+from paritycheck.model.roles import are_offsets
+from paritycheck.model.view import ModelView
 from paritycheck.replay.doubts import NotReplayable, needs_model
 from paritycheck.replay.forward.devices import chosen_device, full_precision, is_out_of_memory
 from paritycheck.replay.forward.forced import SIDES, Forcing
@@ -151,14 +153,27 @@ class Replayer:
             for lane in lanes:
                 lane.close()
 
-    def _tensors(self, script: Script, inputs: dict[str, Stored], side: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    def _tensors(self, script: Script, inputs: dict[str, Stored], side: int, dtype: torch.dtype) -> dict[str, Any]:
         view = script.view
         values = {site: stored.load() for site, stored in inputs.items()}
         for index, site in enumerate(view.plan.sites if side else ()):
-            if site in values and not view.equal[index]:
+            # A timestep that is compared where a module takes it is not in the unit of the model's input.
+            if site in values and not view.equal[index] and index not in view.plan.taken:
                 both = view.plan.values(view.pair, index)
                 values[site] = both and both[1]
-        return {sites.input_name(site): _widened(as_tensor(one, self.device), dtype) for site, one in values.items()}
+        tensors = {site: _widened(as_tensor(one, self.device), dtype) for site, one in values.items()}
+        return {sites.input_name(site): _as_given(script.row.view, site, one) for site, one in tensors.items()}
+
+
+def _as_given(view: ModelView, site: str, row: Tensor) -> Tensor | list[Tensor]:
+    """Capture records a row as a stack of one, in whatever form the model takes its batch."""
+    if view.batch == "packed" and are_offsets(site) and row.shape == (1,):
+        return torch.cat([torch.zeros_like(row), row])
+    if site not in view.cut:
+        return row
+    if view.batch == "second":
+        return row.transpose(0, 1)
+    return row[0] if view.batch == "packed" else [row[0]]
 
 
 def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
