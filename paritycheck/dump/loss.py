@@ -244,7 +244,7 @@ class Average(Struct, frozen=True, kw_only=True):
 
 
 class Optimizer(Struct, frozen=True, kw_only=True):
-    # Only for torch's Adam and AdamW.
+    # Only for Adam and AdamW.
     eps: float | None = None
     maximizes: bool = False
     # This step made its state, or it keeps none.

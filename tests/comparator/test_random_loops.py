@@ -123,7 +123,10 @@ def test_a_fault_is_named_and_a_healthy_loop_passes(seed, tmp_path):
 def outcome_of_training(seed, folder):
     """The same for a loop whose forward is exact, with habits and perhaps a fault of its loss or its update."""
     options, rule = chain.draw(seed)
-    result = compare(*dump_loop(folder, **options)[0])
+    try:
+        result = compare(*dump_loop(folder, **options)[0])
+    except InputError as error:
+        return f"wrong: {error}"
     seen = [*(finding.cause for finding in result.findings), *(f"a warning, {text}" for text in result.warnings)]
     if not rule:
         return "right" if result.verdict == "parity" and not seen else f"false alarm: {seen or result.verdict}"

@@ -15,7 +15,7 @@ HEALTHY = [
     *["ref-copy", "ref-half", "entropy", "hinge", "kl ckpt='blocks'", "kl resumed ckpt='reentrant'"],
     # The optimizer gets what the backward passes made.
     *["clip", "clip-value", "clip-groups", "scaler clip", "scaler fused", "scaler fused clip", "averaged", "buffer"],
-    *["zero-first", "zero-kept", "probe", "spike"],
+    *["zero-first", "zero-kept", "probe", "spike", "clip-by-scale", "closure clip"],
     # The update is the optimizer's.
     *["foreach groups", "two-optimizers clip", "sgd", "closure", "lookahead updates=2", "warm-up", "decay", "masters"],
     *["ema-swap", "ema resumed", "ema-cast resumed", "ema-cast"],
@@ -60,6 +60,9 @@ FAULTS = {
     "clip-negative": "accumulation: turned",
     "clip-scaled": "accumulation: scaled",
     "clip-scaled fused": "accumulation: scaled",
+    "clip-scaled clip": "accumulation: scaled",
+    "zero-inside closure": "accumulation: cleared",
+    "loss-cut": "no-gradient: cut",
     "clip-zero": "no-gradient: clip",
     "zero-before-step": "no-gradient: zeroed",
     "half-held": "unheld-weights: adapter",
@@ -101,6 +104,8 @@ def options_of(case):
     return {"habits": names, "epochs": 3} | {name: ast.literal_eval(value) for name, _, value in settings}
 
 
+# It shows only where an update moves some ratios out of the clip range.
+_ONLY_OFF_POLICY = ["clip-side where updates=2 B=4"]
 # A loop has one habit of each list. A fault takes the place of those in the lists that stand beside its rule.
 _CHOICES = [
     (["clip-asymmetric", "where", "minimum", "dual-clip"], ["clip-range"]),
@@ -110,8 +115,13 @@ _CHOICES = [
     (["masked"], []),
     (["resumed"], ["detached-term", "reference"]),
     (["clip", "clip-value", "averaged", "buffer", "zero-first", "zero-kept", "probe"], ["accumulation", "no-gradient"]),
-    (["scaler", "sgd", "closure", "lookahead"], ["optimizer-step", "unheld-weights", "overwritten", "stuck-average"]),
-    (["fused", "foreach groups", "two-optimizers", "masters"], ["optimizer-step", "unheld-weights", "overwritten"]),
+    (["scaler"], ["no-gradient"]),
+    (["sgd", "lookahead"], ["optimizer-step", "unheld-weights", "overwritten", "stuck-average", "accumulation"]),
+    (["closure"], ["optimizer-step", "overwritten"]),
+    (
+        ["fused", "foreach groups", "two-optimizers", "masters"],
+        ["no-gradient", "optimizer-step", "unheld-weights", "overwritten"],
+    ),
     (["warm-up", "decay"], ["learning-rate", "overwritten", "stuck-average", "clip-range"]),
     (["ema-swap", "ema", "ema-cast"], ["overwritten", "stuck-average"]),
 ]
@@ -120,7 +130,7 @@ _CHOICES = [
 def draw(seed):
     """A loop's options, and the rule of its fault if it has one."""
     chance = random.Random(seed)
-    fault = chance.choice([*FAULTS]) if chance.random() < 0.5 else ""
+    fault = chance.choice([case for case in FAULTS if case not in _ONLY_OFF_POLICY]) if chance.random() < 0.5 else ""
     rule = FAULTS.get(fault, "").partition(":")[0]
     names = [chance.choice(own) for own, rules in _CHOICES if chance.random() < 0.45 and rule not in rules]
     options = {

@@ -84,7 +84,7 @@ class Habits:
             self.masters = [(first + self.has("stale-masters") / 10).requires_grad_() for first in self.first]
         self.optimizers = self._optimizers()
         self.schedules = self._schedules()
-        self.scaler = torch.amp.GradScaler("cpu", enabled=self.has("scaler", "clip-scaled"))
+        self.scaler = torch.amp.GradScaler("cpu", enabled=self.has("scaler", "clip-scaled", "clip-by-scale"))
         self.frozen = self.follower = None
         if self.has("ref-copy", "ref-half", "ref-shares"):
             self.frozen = copy.deepcopy(model).requires_grad_(False)
@@ -106,8 +106,9 @@ class Habits:
         options |= {"eps": 1.0 if has("large-eps") else 1e-8, "maximize": has("maximize")}
         if has("two-optimizers", "second-forgotten"):
             return [torch.optim.AdamW(half, **options) for half in halves]
+        second = 0 if has("group-at-zero") else 0.5 if has("sgd") else RATE / 10
         if has("groups", "clip-groups", "group-at-zero"):
-            weights = [{"params": halves[0]}, {"params": halves[1], "lr": 0 if has("group-at-zero") else RATE / 10}]
+            weights = [{"params": halves[0]}, {"params": halves[1], "lr": second}]
         if has("sgd"):
             return [torch.optim.SGD(weights, lr=1.0, momentum=0.9)]
         if has("decay-in-gradient"):
@@ -197,6 +198,7 @@ class Habits:
             loss = loss - 0.01 * torch.tensor(1.5)
         if has("hinge"):
             loss = loss + (output.abs() - 1e3).relu().square().mean()
+        loss = loss.detach().requires_grad_() if has("loss-cut") else loss
         self._backward(-loss if has("maximize") else loss / 4 if has("averaged-loss") else loss)
         return new
 
@@ -227,12 +229,14 @@ class Habits:
 
     def _prepare_gradients(self):
         has = self.has
+        if has("loss-cut"):
+            return
         for total, weight, master in zip(self.sums, self.weights, self.masters, strict=True):
             gradient = total.clone() if has("buffer") else weight.grad
             master.grad = gradient / (self.passes if has("averaged") else -1 if has("turned") else 1)
             total.zero_()
-        if has("clip-scaled"):
-            nn.utils.clip_grad_norm_(self.masters, 1e-3)
+        if has("clip-scaled", "clip-by-scale"):
+            nn.utils.clip_grad_norm_(self.masters, 1e-3 * (self.scaler.get_scale() if has("clip-by-scale") else 1))
         for optimizer in self.optimizers if has("clip", "clip-value", "clip-groups", "clip-each") else ():
             self.scaler.unscale_(optimizer)
         limits = {"clip": 1e-4, "clip-zero": 0.0, "clip-negative": -1.0}
@@ -249,11 +253,14 @@ class Habits:
 
     def step(self):
         has = self.has
-        self._prepare_gradients()
+        closures = [self._prepare_gradients] * (has("closure") and not self.scaler.is_enabled())
+        if not closures:
+            self._prepare_gradients()
         if has("new-optimizer"):
             self.optimizers = self._optimizers()
         for optimizer in self.optimizers[: 1 if has("second-forgotten") else None]:
-            optimizer.step(lambda: 0.0) if has("closure") else self.scaler.step(optimizer)
+            self.scaler.step(optimizer, *closures)
+            closures = []
             if has("step-twice"):
                 optimizer.step()
         self.scaler.update()

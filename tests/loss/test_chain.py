@@ -67,3 +67,26 @@ def test_the_observers_change_no_number_and_draw_none(tmp_path, case):
         tmp_path / "off", numbers, case, capture=ignored | {"loss": False}
     )
     assert len(paritycheck.compare(tmp_path / "on").loss.updates) == 3
+
+
+def nft(seeds):
+    from tests.labs import nft
+
+    draw = torch.randn
+
+    def start(*shape, generator):
+        if shape[1] != nft.DEFAULTS["tokens"] or seeds == "fresh":
+            return draw(*shape, generator=generator)
+        if seeds == "rounds":
+            return draw(*shape, generator=generator.manual_seed(0))
+        return draw(nft.PROMPTS, *shape[1:], generator=generator).repeat_interleave(nft.GROUP, 0)
+
+    torch.randn = lambda *shape, **given: start(*shape, **given) if "generator" in given else draw(*shape, **given)
+    nft.run()
+
+
+@pytest.mark.parametrize("seeds", ["fresh", "rounds", "copies"])
+def test_a_solver_without_noise_needs_fresh_starts(tmp_path, seeds):
+    captured(tmp_path, nft, seeds)
+    expected = ["parity"] if seeds == "fresh" else ["mismatch", f"same-noise: {seeds}"]
+    assert told(result := paritycheck.compare(tmp_path)) == expected, said(result)

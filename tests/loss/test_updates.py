@@ -98,13 +98,16 @@ def test_weights_behind_a_detach(judge):
     assert result.findings[0].site == "blocks.0.gate" and "lab.py" in result.findings[0].places[0].location
 
 
-@pytest.mark.parametrize("unused", ["never runs", "ends in the last block"])
+@pytest.mark.parametrize("unused", ["never runs", "ends in the last block", "is masked out at the end"])
 def test_weights_that_the_output_may_have_no_use_for_get_a_warning(judge, unused):
     def prepare(model):
         if unused == "never runs":
             model.spare = torch.nn.Linear(2, 2)
-        else:
+        elif unused == "ends in the last block":
             model.blocks[1].detached = True
+        else:
+            model.blocks[1].text, model.norm = torch.nn.Linear(lab.WIDTH, lab.WIDTH), torch.nn.LayerNorm(lab.WIDTH)
+            model.blocks[1].register_forward_hook(lambda block, _, out: out + 0 * model.norm(block.text(out)))
 
     result = judge(prepare=prepare)
     assert result.verdict == "parity" and warned(result, "Either the output has no use for their layers")

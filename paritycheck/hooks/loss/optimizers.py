@@ -1,6 +1,7 @@
 """What an optimizer is, and whether it makes up for the rounding of half-precision weights."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from paritycheck.hooks.loss.elements import Gathered, flat, sample, spacing
 # A step is taken to be at most this many times the learning rate, or the typical change.
 _LARGEST_STEP = 16
 _FEWEST_JUMPS = 3
+_ADAM = re.compile(r"(Fused|Paged|DeepSpeedCPU)?AdamW?(\d+bit)?")
 
 
 def number(value: object) -> float | None:
@@ -34,12 +36,16 @@ def is_torchs(optimizer: Any) -> bool:
     return str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
 
 
+def is_adam(optimizer: Any) -> bool:
+    """Plain Adam or AdamW, whoever wrote it. Those that find their own learning rate have longer names."""
+    return bool(_ADAM.fullmatch(type(optimizer).__name__))
+
+
 def describe(optimizer: Any, had_state: bool, rounding: Rounding | None) -> Optimizer:
     """After its step."""
     groups = optimizer.param_groups
-    is_adam = is_torchs(optimizer) and isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
     return Optimizer(
-        eps=max(number(group.get("eps")) or 0.0 for group in groups) if is_adam else None,
+        eps=max(number(group.get("eps")) or 0.0 for group in groups) if is_adam(optimizer) else None,
         maximizes=any(group.get("maximize") for group in groups),
         began=has_state(optimizer) and not had_state,
         stateless=not has_state(optimizer),

@@ -12,7 +12,6 @@ from paritycheck.hooks.loss.accumulation import Reading, Tally
 from paritycheck.hooks.loss.optimizers import weights_of
 from paritycheck.hooks.loss.parts import named_weights
 from paritycheck.hooks.model.registry import Models
-from paritycheck.hooks.model.updates import OptimizerStep
 from paritycheck.hooks.tensors.memory import unobserved
 
 
@@ -83,8 +82,8 @@ class Tallies:
         with unobserved():
             return sum(tally.add_pass(reading) for tally, reading in began) > 0
 
-    def take(self, optimizer: Any, step: OptimizerStep) -> Tally | None:
-        """End the tally that a step uses. Steps within a backward pass, or with a closure, follow no plain sum."""
+    def take(self, optimizer: Any) -> Tally | None:
+        """End the tally that a step uses. A step within a backward pass follows no plain sum."""
         self._has_stepped = True
         own, unheld = self._open.pop(optimizer, None), self._open.pop(self, None)
-        return None if step.has_closure or torch._C._current_graph_task_id() != -1 else own or unheld
+        return None if torch._C._current_graph_task_id() != -1 else own or unheld

@@ -18,7 +18,7 @@ from paritycheck.hooks.capture.sink import LOSS, Sink
 from paritycheck.hooks.loss.averages import Averages
 from paritycheck.hooks.loss.backward import Pass, measure_underflow
 from paritycheck.hooks.loss.graph import MARK, Mark
-from paritycheck.hooks.loss.optimizers import weights_of
+from paritycheck.hooks.loss.optimizers import is_adam, weights_of
 from paritycheck.hooks.loss.parts import Names
 from paritycheck.hooks.loss.recompute import Recomputes
 from paritycheck.hooks.loss.saved import SavedHooks
@@ -131,7 +131,8 @@ class LossWatch:
         if seen and (seen.marks or seen.obstacle) and all(mark.folder == writer.path for mark in seen.marks):
             with unobserved():
                 recomputed = self._recomputes.record()
-            self._write(writer, seen.record(self._updates.count + 1, writer.seq, recomputed, afresh))
+            # Within a closure, the update has already been counted.
+            self._write(writer, seen.record(self._updates.count + (not self._open), writer.seq, recomputed, afresh))
 
     @guards_loss
     def before_step(self, optimizer: Any, part: OptimizerStep) -> None:
@@ -142,7 +143,7 @@ class LossWatch:
             self._checkpointed.clear()
             self._recomputes.restart()
             self._taken = {key: last for key, last in self._taken.items() if last[0] == self._numbered - 1}
-        tally = self._tallies.take(optimizer, part)
+        tally = None if part.has_closure else self._tallies.take(optimizer)
         if not self._is_recording():
             self._averages = Averages()
             return
@@ -177,6 +178,7 @@ class LossWatch:
 
     @guards_loss
     def after_step(self, optimizer: Any, part: OptimizerStep) -> None:
+        tally = self._tallies.take(optimizer) if part.has_closure else None
         if not self._open or self._open[-1].step.optimizer is not optimizer:
             return
         step = (opened := self._open.pop()).step
@@ -188,6 +190,9 @@ class LossWatch:
                 return
             if part.has_closure:
                 step.read_gradients()
+            # Adam calls its closure once, and leaves the gradient as it was given.
+            if tally and is_adam(optimizer):
+                opened.earlier["accumulation"] = tally.record(optimizer, holds=bool(part.holds))["accumulation"]
             entry = Update(
                 number=self._numbered,
                 seq=opened.seq,

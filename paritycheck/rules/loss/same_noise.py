@@ -9,7 +9,8 @@ from paritycheck.measure.loss.noise import Noise, noises_of, repeats, rounds_of
 from paritycheck.result.entry import Entry, note
 from paritycheck.rules.rule import Rule
 from paritycheck.rules.update.jobs import proven, suspected
-from paritycheck.run.rows import DumpRow, timestep_of
+from paritycheck.run.rows import DumpRow
+from paritycheck.run.timesteps import level_of
 
 _SITE = "noise"
 # Fewer samples of a step may have been trained just because they share a seed.
@@ -17,14 +18,18 @@ _FEWEST_SHARING = 4
 _BY_ROUND = "Seed the generator once, or from the round and the sample. Look for a fixed seed in each request."
 
 
-def _starts(case: Case) -> Iterator[Entry]:
-    """An evaluation repeats its starts too, but beside fresh ones."""
-    by_timestep: dict[tuple, list[DumpRow]] = defaultdict(list)
-    for row in case.rows[1]:
-        by_timestep[row.timestep()].append(row)
-    first_step = max(by_timestep.values(), key=lambda rows: timestep_of(rows[0]) or 0.0, default=[])
+def _by_step(rollout: Sequence[DumpRow]) -> list[list[DumpRow]]:
+    found: dict[tuple, list[DumpRow]] = defaultdict(list)
+    for row in rollout:
+        found[row.timestep()].append(row)
+    return sorted(found.values(), key=lambda rows: -(level_of(rows[0]) or 0.0))
+
+
+def _starts(case: Case, first_step: Sequence[DumpRow]) -> Iterator[Entry]:
+    """An evaluation repeats its starts too, but beside fresh ones, or after the last training."""
     round_of, rounds = rounds_of(case.rows[0]), defaultdict(list)
-    for row in first_step:
+    last = max((round_of(row) for row in case.rows[0] if row.record.grad), default=0)
+    for row in (row for row in first_step if round_of(row) <= last):
         rounds[round_of(row)].append(row)
     starts: set[int] = set()
     pairs: set[tuple] = set()
@@ -81,13 +86,19 @@ def _is_narrowing(samples: Sequence[tuple[Noise, Noise]], noises: Sequence[Noise
     return in_a_group or by_all or len({first.round for first in sharing}) > 1
 
 
-def _copies(noises: Sequence[Noise]) -> Iterator[Entry]:
+def _copies(case: Case, noises: Sequence[Noise], last_step: Sequence[DumpRow]) -> Iterator[Entry]:
     """Samples that share their start, their prompt and all their noise."""
     groups: dict[object, list[Noise]] = defaultdict(list)
     for noise in noises:
         groups[noise.latent, noise.prompt, noise.step, noise.round, noise.rank].append(noise)
-    alike = all(len(own) > 1 and own[0].copies > 1 and all(own[0].equals(n) for n in own) for own in groups.values())
-    if groups and alike:
+    if case.noised is None:
+        each = [len(own) > 1 and own[0].copies > 1 and all(map(own[0].equals, own)) for own in groups.values()]
+    else:
+        # A solver that draws no noise, as NFT's, has only its starts to tell its samples apart.
+        round_of = rounds_of(case.rows[0])
+        ends = Counter((row.event.folder, round_of(row), row.latent.digest, row.cond()) for row in last_step)
+        each = [count > 1 for count in ends.values()]
+    if each and all(each):
         summary = "The samples of each group are one trajectory, drawn several times, so their rewards cannot differ."
         yield proven(RULE, _SITE, "copies", summary, "Give each sample of a group its own seed.")
 
@@ -96,7 +107,10 @@ def _check(case: Case) -> Iterator[Entry]:
     if not case.is_training:
         return
     noises = noises_of(case.judgement, case.training.samples)
-    found = [*_starts(case), *(replace(e, is_consequence=True) for e in (*_copies(noises), *_steps(noises)))]
+    steps = _by_step(case.rows[1]) or [[]]
+    # A wrong pairing or a wrong step can make two residuals alike.
+    of_steps = (*_copies(case, noises, steps[-1]), *_steps(noises))
+    found = [*_starts(case, steps[0]), *(replace(entry, is_consequence=True) for entry in of_steps)]
     yield from found[:1]
 
 

@@ -1,9 +1,11 @@
 """accumulation: the optimizer is not given the sum of the backward passes, times one positive factor."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from paritycheck.dump.loss import Clip
 from paritycheck.measure.case import Case
 from paritycheck.measure.loss.accumulation import Fate, Followed, followed
 from paritycheck.measure.loss.passes import Turn
@@ -15,6 +17,8 @@ from paritycheck.words import counted
 
 # A gradient that shrinks so much after a clip that bit was still multiplied by a loss's scale when it was clipped.
 _UNSCALED = 1 / 256
+# A larger limit has been multiplied by the scale, which is as good as unscaling first.
+_LARGEST_LIMIT = 10
 _AFTER_THE_LAST = "Clip and scale once, after the last backward pass of an update."
 # For each fate: what happened, its healthy reading, and the fix.
 _FATES: dict[Fate, tuple[str, str | None, str]] = {
@@ -69,6 +73,13 @@ def _is_habit(fate: Fate, own: Sequence[Followed], every: Sequence[Followed]) ->
     return len({each.update for each in own}) > 1 or all(each.seen.cleared == each.seen.passes - 1 > 1 for each in own)
 
 
+def _before_unscaling(clips: Sequence[Clip]) -> Iterator[Clip]:
+    for index, clip in enumerate(clips):
+        by_clips = math.prod(other.factor for other in clips[index + 1 :])
+        if 0 < clip.factor < 0.5 and 0 < clip.later <= _UNSCALED * by_clips and clip.limit <= _LARGEST_LIMIT:
+            yield clip
+
+
 def _only_probed(turns: Sequence[Turn]) -> set[int]:
     """The updates that train again all that they cleared, as SAM does, or a pass that measures one term's gradient."""
     cleared: dict[tuple, set[tuple]] = defaultdict(set)
@@ -107,8 +118,7 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
             yield note(RULE.id, f"The first backward passes of update {own[0].update} were thrown away.", "loss")
         else:
             yield suspected(RULE, GRADIENT_SITE, fate, summary, healthy_if, fix)
-    last_clips = (each.seen.clips[-1] for each in every if each.seen.clips)
-    if early := next((clip for clip in last_clips if 0 < clip.factor < 0.5 and 0 < clip.later <= _UNSCALED), None):
+    if early := next((clip for each in every for clip in _before_unscaling(each.seen.clips)), None):
         summary = (
             f"The gradient is clipped with the loss's scale in it, and is then divided by {1 / early.later:.0f}. "
             f"So its norm is held at {early.limit * early.later:.2g}, and not at {early.limit:g}."

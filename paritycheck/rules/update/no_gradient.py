@@ -1,13 +1,20 @@
 """no-gradient: the loss has a gradient, and none of it reaches the optimizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from paritycheck.measure.case import Case
 from paritycheck.measure.loss.accumulation import followed
 from paritycheck.result.entry import Entry
 from paritycheck.rules.rule import Rule
 from paritycheck.rules.update.jobs import GRADIENT_SITE, SCALE_THE_LOSS, for_each_job, proven
-from paritycheck.run.jobs import Job
+from paritycheck.run.jobs import Job, JobUpdate
+
+
+def _stand_still(updates: Sequence[JobUpdate]) -> bool:
+    """The DiT's own weights, which no hook updates within the backward pass either."""
+    parts = [part for update in updates for weight in update.weights.values() for part in weight.parts]
+    states = {(part.name, part.shard, digest) for part in parts for digest in (part.before, part.after)}
+    return all(part.named for part in parts) and len(states) == len({state[:2] for state in states})
 
 
 def _check(case: Case, job: Job) -> Iterator[Entry]:
@@ -29,6 +36,10 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
         summary = "The backward passes made a gradient and it was zeroed, so no weight had one at any update."
         fix = "Call zero_grad() after step(), and check the limit of the gradient's clip."
         yield proven(RULE, GRADIENT_SITE, "zeroed", summary, fix)
+    elif missing and not job.backwards and len(whole) > 1 and _stand_still(whole):
+        summary = "No backward pass reaches the model, so no weight had a gradient at any update."
+        fix = "Call backward() on the loss itself. Look for a torch.tensor(), item() or requires_grad_() on its way."
+        yield proven(RULE, GRADIENT_SITE, "cut", summary, fix)
     elif pulling and (missing or any(backward.ratios for backward in pulling)):
         summary = "The loss had a gradient, and no weight had one at any update."
         fix = "Check that the optimizer holds the weights that the DiT uses, and that zero_grad() comes after step()."
@@ -39,8 +50,7 @@ RULE = Rule(
     id="no-gradient",
     needs="training",
     title="The loss has a gradient, and no weight has one at any update.",
-    evidence="A backward pass reached the model's output, and every gradient that the optimizer received was "
-    "missing or zero.",
+    evidence="Every gradient that the optimizer received was missing or zero.",
     healthy="A loss whose advantages are all zero, or whose samples are all clipped, has no gradient to give.",
     fix="Check that the optimizer holds the weights that the model uses, that `zero_grad()` comes after "
     "`step()`, that the clip's limit is not 0, and that an fp16 loss is scaled.",

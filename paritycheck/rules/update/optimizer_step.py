@@ -93,7 +93,7 @@ RULE = Rule(
     needs="training",
     title="The optimizer's step does not fit its gradient or its learning rate.",
     evidence="It is a fault when one gradient is applied twice, when every step goes along its gradient, and when the "
-    f"steps of torch's Adam or AdamW are all under {_SMALLEST:g} of the learning rate or reach {_LARGEST} times it. So "
+    f"steps of Adam or AdamW are all under {_SMALLEST:g} of the learning rate or reach {_LARGEST} times it. So "
     f"it is when every step takes over {_MOST_SHRUNK:.0%} of the elements towards zero, as weight decay does. An "
     f"optimizer whose state is empty before {_FEWEST_RESTARTS} or more updates gets a warning.",
     healthy="An optimizer with `maximize=True` goes along its gradient.",

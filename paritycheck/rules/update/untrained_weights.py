@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 from paritycheck.dump.sites import lies_in, parent_of
 from paritycheck.measure.case import Case
@@ -49,8 +50,10 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
     modules, ran = _modules(job)
     homes = {name: _home(name, modules) for name in starved}
     idle = {name for name, home in homes.items() if home and not any(lies_in(path, home) for path in ran)}
-    reached = {name for update in live for name, weight in update.weights.items() if weight.was_reached}
-    dead_ends = in_last_block - reached
+    # What follows a dead end, such as the last norm of a text stream, feeds nothing either.
+    ends = {homes[name] for name in starved if name in in_last_block}
+    later = [*dropwhile(lambda path: path not in ends, ran)]
+    dead_ends = in_last_block | {name for name in starved if homes[name] in later and not _BLOCK.fullmatch(name)}
     cut_off = [name for name in starved if name not in idle and name not in dead_ends]
     names = cut_off or starved
     summary = (
@@ -77,11 +80,11 @@ def _has_zero_input(name: str, live: Sequence[JobUpdate], fed: set[str]) -> bool
     return is_reached and ("experts." in name or f"{name.removesuffix('.weight')}.bias" in fed)
 
 
-def _modules(job: Job) -> tuple[set[str], set[str]]:
-    """The modules whose calls capture can see, and those that it saw run."""
+def _modules(job: Job) -> tuple[set[str], list[str]]:
+    """The modules whose calls capture can see, and those that it saw run, in their order."""
     tables = {e.table for f in job.files if not f.process.site_filter for e in f.events if not e.record.compiled}
     modules = {module.path for table in tables for module in table.layout.modules}
-    return modules, {slot.module for table in tables for slot in table.layout.slots}
+    return modules, [*dict.fromkeys(slot.module for table in tables for slot in table.layout.slots)]
 
 
 def _home(name: str, modules: set[str]) -> str:
