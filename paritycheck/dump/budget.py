@@ -12,9 +12,11 @@ _ACCOUNTS: tuple[Account, ...] = ("train", "rollout", "weights")
 _UNIT = 4096
 # A side's sample of tokens grows until this share of its part is used.
 _SAMPLE_UNTIL = 0.25
-# Values thin out between these shares. What is left after that goes to digests.
-_THIN_FROM, _THIN_UNTIL = 0.5, 0.9
+# Values thin out between the first two shares. Up to the third, a sampled latent may still displace another.
+_THIN_FROM, _THIN_UNTIL, _VALUES_UNTIL = 0.5, 0.7, 0.9
 _HALVINGS = 4
+# The end is left to the digests, which are all that a verdict on the bits needs.
+_SKETCHES_UNTIL = 0.95
 # The weights that the run stores once may take this share of the whole.
 _WEIGHTS_UNTIL = 0.75
 # Other hosts' ledgers are looked for once in this many charges.
@@ -90,8 +92,12 @@ class Budget:
         return self._progress >= 1 or sum(self._used.values()) >= self._limit
 
     @property
+    def keeps_sketches(self) -> bool:
+        return self._progress < _SKETCHES_UNTIL
+
+    @property
     def room_for_values(self) -> int:
-        return max(0, int(self._part * _THIN_UNTIL) - self._used[self._side])
+        return max(0, int(self._part * _VALUES_UNTIL) - self._used[self._side])
 
     @property
     def room_for_tokens(self) -> int:

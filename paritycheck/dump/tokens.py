@@ -13,6 +13,7 @@ import numpy as np
 
 from paritycheck.dump.fingerprints import digest
 from paritycheck.dump.schema import Slot
+from paritycheck.dump.sites import GUIDED, MEAN
 
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 KEPT_TOKENS, SKETCH_ELEMENTS = 8, 64
@@ -90,9 +91,14 @@ def sketched_elements(size: int) -> np.ndarray:
     return np.concatenate([_spread(SKETCH_ELEMENTS - _AT_THE_END, size), size - 2 - np.arange(_AT_THE_END)])
 
 
+def is_sketched(site: str, role: str, module: str) -> bool:
+    """The modules' outputs, and what a step makes of the DiT's."""
+    return role == "output" if module else role == "step" and site in (GUIDED, MEAN)
+
+
 def sketch_bytes(slot: Slot) -> int:
-    """Only the floating outputs of modules have a sketch."""
-    has_one = slot.role == "output" and slot.module and slot.source is None and 0 not in slot.shape
+    """Only floating tensors have a sketch."""
+    has_one = is_sketched(slot.site, slot.role, slot.module) and slot.source is None and 0 not in slot.shape
     return SKETCH_ELEMENTS * ITEM_SIZES.get(slot.dtype, 0) if has_one else 0
 
 

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
+from paritycheck.dump.site_sketches import site_sketches
 from paritycheck.dump.sites import GUIDED, MEAN, NEXT, OUTPUT, SAMPLE, SIGMAS, STD
+from paritycheck.dump.tokens import SKETCH_ELEMENTS
 from paritycheck.explain.causes import explain
 from paritycheck.measure.case import Case
 from paritycheck.measure.modules.symptoms import UnequalStep
@@ -15,6 +18,7 @@ from paritycheck.numerics.guidance import fit, formulas
 from paritycheck.pairing.steps import StepPair
 from paritycheck.replay.doubts import Doubt, thinned
 from paritycheck.replay.readings import BIAS_FLOOR, STANDARD_ERRORS
+from paritycheck.replay.sketches import Apart, Yardstick, distances
 from paritycheck.result import Finding
 from paritycheck.rules.step.cfg import GUIDANCE_FIX
 
@@ -27,8 +31,14 @@ _TOKEN = 32
 
 
 def step_outcomes(case: Case, steps: Sequence[StepPair], waived: Collection[str]) -> Iterator[Finding | Doubt]:
+    checked: dict[str, list[StepPair]] = {GUIDED: [], MEAN: []}
+    thin: dict[str, list[StepPair]] = {GUIDED: [], MEAN: []}
     for step in steps:
         for site in (site for site in step.unequal if site not in waived):
+            if site in thin and _lacks_values(step, site):
+                thin[site].append(step)
+                continue
+            checked.get(site, []).append(step)
             if site == GUIDED:
                 outcome = _guided(case, step)
             elif site == MEAN:
@@ -40,6 +50,36 @@ def step_outcomes(case: Case, steps: Sequence[StepPair], waived: Collection[str]
                 outcome = Doubt(f"The tapped tensor {site} differs and cannot be replayed. Waive it, or remove the tap")
             if outcome is not None:
                 yield outcome
+    for site in (site for site in thin if thin[site]):
+        if not _are_alike(site, checked[site], thin[site]):
+            text = f"The budget left out the values of {site} in steps that are not shown to be like the others"
+            yield thinned(text, tuple(case.run.dumps))
+
+
+def _lacks_values(step: StepPair, site: str) -> bool:
+    tensors = [one.site(name) for one in (step.left, step.right) for name in (GUIDED, site, *[SAMPLE] * (site == MEAN))]
+    tensors += [row.event.site(row.index, OUTPUT) for pair in step.pairs for row in pair if site == GUIDED]
+    return not all(tensor is None or tensor.kept for tensor in tensors)
+
+
+def _are_alike(site: str, checked: Sequence[StepPair], thin: Sequence[StepPair]) -> bool:
+    """Whether the steps without values differ by no more than those whose formulas were checked."""
+    yardstick = Yardstick()
+    for known in filter(None, (_apart(step, site) for step in checked)):
+        yardstick.add(known)
+    found = (_apart(step, site) for step in thin)
+    return bool(checked) and all(one and not yardstick.standout(one, epsilon("float32")) for one in found)
+
+
+def _apart(step: StepPair, site: str) -> Apart | None:
+    found = []
+    for one in (step.left, step.right):
+        tensor, sketched = one.site(site), (site_sketches(part.event, part.index) for part in one.parts)
+        own = (line for digests, lines in sketched if tensor for line in lines[digests == np.uint64(tensor.digest)])
+        found += islice(own, 1)
+    if len(found) < 2:
+        return None
+    return Apart((site,), distances(found[0][None], found[1][None], np.array([SKETCH_ELEMENTS])))
 
 
 def _unknown(site: str) -> Finding:
@@ -52,13 +92,13 @@ def _guided(case: Case, step: StepPair) -> Finding | Doubt | None:
     guided = step.values(GUIDED)
     pairs = {tuple(pair.right.input_digests().values()): pair for pair in step.pairs}.values()
     outputs = [[row.values(OUTPUT) for row in rows] for rows in zip(*((p.left, p.right) for p in pairs), strict=True)]
-    if guided is None or any(one is None for side in outputs for one in side):
-        return thinned(f"The budget left out the values of {GUIDED} in some steps", tuple(case.run.dumps))
     branches = [[one for one in side if one is not None] for side in outputs]
     doubt = Doubt(
         f"{GUIDED} differs, and on neither side is it a combination of the DiT's outputs, so its formula could not "
         "be checked. Tap a step function that takes the guided output as it is, or waive that site"
     )
+    if guided is None or any(one is None for side in outputs for one in side):
+        return doubt
     if {one.size for one in (*guided, *branches[0], *branches[1])} != {guided[0].size}:
         return doubt
     if all(map(same_bits, *branches)):

@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paritycheck import compare
+from paritycheck.dump.budget import Budget
 from paritycheck.hooks.capture.sample import MOST_LATENTS
 from paritycheck.replay.forward.replayer import Replayer
 from tests.replay.kernels import USUAL, change_output, gain
-from tests.replay.lab import Lab
+from tests.replay.lab import Lab, plain_cfg
 from tests.replay.test_rounding import BLOCK, MODULES, UNFUSED
 from tests.support import cli
 
@@ -145,8 +146,22 @@ def test_a_layer_that_is_off_in_one_call_is_found(tmp_path, path, step):
 
 
 def test_rows_that_the_budget_left_with_digests_alone_do_not_pass(tmp_path):
-    fractions = mock.PropertyMock(side_effect=lambda: float(fractions.call_count not in (1, 3)))
-    with mock.patch("paritycheck.dump.budget.Budget.value_fraction", fractions):
+    keeps = mock.PropertyMock(side_effect=lambda: keeps.call_count not in (1, 3))
+    with mock.patch.object(Budget, "keeps_sketches", keeps):
         result = one_latent_keeps_tokens(tmp_path, blocks=1)
     assert (result.verdict, "--budget" in result.command) == ("inconclusive", True)
     assert any("with digests alone" in doubt for doubt in result.doubts)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(4.5, "equivalent"), (5.5, "inconclusive")])
+def test_steps_whose_values_the_budget_left_out_are_held_against_the_others(tmp_path, scale, verdict):
+    lab, at = Lab(*USUAL, blocks=1), [0]
+    lab.train.before = lab.rollout.before = lambda step, inputs: at.__setitem__(0, step)
+    lab.train.guide = lambda positive, negative: plain_cfg(positive, negative, scale if at[0] == 2 else 4.5)
+    with (
+        mock.patch.object(Budget, "value_fraction", property(lambda _: float(at[0] < 2))),
+        mock.patch.dict(MOST_LATENTS, boundary=2),
+    ):
+        result = lab.judge(tmp_path / "dump", steps=3)
+    assert result.verdict == verdict
+    assert verdict == "equivalent" or "left out the values of step.model_output" in result.doubts[0]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
+from paritycheck.dump.budget import Budget
 from paritycheck.dump.schema import Values
 from paritycheck.dump.writer import Shelf, Writer
 
@@ -52,14 +53,18 @@ class Sample:
             seen.append(fingerprint)
         return seen.index(fingerprint) + adapted if fingerprint in seen else None
 
-    def choose(self, version: int, rows: Sequence[tuple[float, int]], spare: int, modules: int) -> list[Shelf | None]:
-        """For each row's timestep and key, where its tokens go if it is chosen. The sample may grow by `spare`."""
+    def choose(
+        self, version: int, rows: Sequence[tuple[float, int]], budget: Budget, ranks: int, modules: int
+    ) -> list[Shelf | None]:
+        """For each row's timestep and key, where its tokens go if it is chosen."""
         self._trim()
         self._largest = max([self._largest, *(shelf.size for shelf in self._shelves.values())])
-        more = spare // (self._largest or modules * _BYTES_A_MODULE)
+        # The ranks of a job all choose at once, before any has charged the budget.
+        more = budget.room_for_tokens // ranks // (self._largest or modules * _BYTES_A_MODULE)
         self._room = min(self.most, max(1, len(self._shelves) + more))
         self._last = [_Entry(version, timestep, key) for timestep, key in rows]
-        for entry in self._best({*self._shelves, *self._last}):
+        # A latent that cannot be kept whole must not displace one that was.
+        for entry in self._best({*self._shelves, *self._last}) if self._largest < budget.room_for_values else ():
             if entry not in self._shelves:
                 self._shelves[entry] = Shelf(entry.key)
         # Where steps are seen, the displaced latents wait to hear whether this one is any better.

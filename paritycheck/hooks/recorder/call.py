@@ -180,9 +180,7 @@ class Call:
         timesteps = self._boundary.timesteps()
         rows = [(timesteps[row], sheet.keys[row]) for row in sheet.rows]
         with sink.lock:
-            # The ranks of a job all choose at once, before any has charged the budget.
-            spare = sink.budget.room_for_tokens // sink.process.world_size
-            shelves = sink.sample.choose(version, rows, spare, len(self.tree.nodes))
+            shelves = sink.sample.choose(version, rows, sink.budget, sink.process.world_size, len(self.tree.nodes))
         sheet.sample({row: shelf for row, shelf in zip(sheet.rows, shelves, strict=True) if shelf})
 
     # These two run for every module, so they catch their own faults, which spares them the frame of `guarded`.

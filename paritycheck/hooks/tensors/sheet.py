@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from paritycheck.dump.fingerprints import SKETCH_SIZE, digest, join_chunks, key_fraction, row_keys, sketch_positions
 from paritycheck.dump.schema import Layout, Module, Scalar, Slot
-from paritycheck.dump.tokens import Grid, grid_of, pack
+from paritycheck.dump.tokens import Grid, grid_of, is_sketched, pack
 from paritycheck.dump.writer import Shelf
 from paritycheck.hooks.capture.current import note
 from paritycheck.hooks.capture.sink import Sink
@@ -81,8 +81,7 @@ class Sheet:
         self._latent = () if latent is None else (1, *latent.shape[1:])
         # For each slot that has a sketch, its bytes for every row of the batch.
         self._site_sketches: list[np.ndarray] = []
-        # The end of the budget is left to the digests, which are all that a verdict on the bits needs.
-        self._sketching = value_fraction > 0
+        self._sketching = sink.budget.keeps_sketches
         self._lone_row = batch == len(self.rows) == 1
         self._thinned = False
         self._room = sink.budget.room_for_values
@@ -129,7 +128,7 @@ class Sheet:
             self._seen[id(tensor)] = (weakref.ref(tensor), tensor._version, len(slots), form)
         for split in form.splits:
             slots.append((site, role, module, form, split, from_dtypes))
-        sketched = form.sketched if module and role == "output" and self._sketching else ()
+        sketched = form.sketched if self._sketching and is_sketched(site, role, module) else ()
         cuts = self._sampled and module and role != "op" and form.sketched
         if form.hashed_on_device:
             packed = dense(tensor)
