@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import capture, loss
+from benchmarks import capture, loss, real_size, replay
 
 PYTHON = sys.executable
 ROOT = Path(__file__).parents[1]
@@ -162,6 +162,8 @@ PARTS: dict[str, Callable[[], Table]] = {
     "short": short_table,
     "loss": loss.loss_table,
     "start": start_table,
+    "replay": replay.table,
+    "size": lambda: iter(capture.in_new_process(real_size.rows)),
 }
 
 

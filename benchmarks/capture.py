@@ -37,7 +37,7 @@ class Variant:
 
 
 VARIANTS = (
-    Variant("Default capture", "boundary", "1.15x"),
+    Variant("Default capture", "boundary", "1.10x"),
     Variant("`--values all`", "all", "2x", rounds=40),
     Variant("sglang's dumper", "sglang", rounds=15),
     Variant("Default capture, in inference mode", "boundary", rounds=60, inference_mode=True),
@@ -176,7 +176,7 @@ def short_runs() -> list[tuple[str, float, str]]:
     with torch.no_grad():
         _seconds(plain, IMAGE_TOKENS[0], SHORT_TEXT_TOKENS)
         return [
-            ("Default capture", min(_short_run(plain, "boundary") for _ in range(3)), "1.15x"),
+            ("Default capture", min(_short_run(plain, "boundary") for _ in range(3)), "1.10x"),
             ("`--values all`", min(_short_run(plain, "all") for _ in range(3)), "2x"),
             ("Between windows of `--every`", _between_windows(plain), "1.01x"),
         ]

@@ -156,6 +156,10 @@ def one_rollout(row: Row, samples: int, seed: int) -> tuple[int, int, int, bool]
         return row.adapter + sum(one.written for one in ranks), len(both), sum(one.thinned for one in ranks), capped
 
 
+def rows() -> list[tuple[str, ...]]:
+    return [*table()]
+
+
 def table() -> Iterator[tuple[str, ...]]:
     import torch
 

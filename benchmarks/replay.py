@@ -1,20 +1,19 @@
 """What `--accept rounding` costs at SD3.5-medium's width: python -m benchmarks.replay [BLOCKS]..."""
 
-import json
-import multiprocessing
-import os
-import subprocess
+import resource
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.real_width import DUAL_BLOCKS, PARITYCHECK
+from benchmarks.capture import in_new_process
+from benchmarks.real_width import DUAL_BLOCKS
 
 # A picture of 512 pixels a side has 1,024 image tokens.
 LATENT, TEXT_TOKENS = 64, 154
-BLOCKS = (2, 8, 24)
+BLOCKS = (2, 6, 12)
 
 
 def _linear(split_bias: bool) -> Any:
@@ -28,8 +27,8 @@ def _linear(split_bias: bool) -> Any:
     return torch.no_grad()(linear)
 
 
-def _capture(out: Path, blocks: int) -> None:
-    """One row on each side. The engine adds each bias in a step of its own."""
+def _capture(out: Path, blocks: int) -> float:
+    """One row on each side; the engine adds each bias in a step of its own. Returns a plain fp32 forward's seconds."""
     import torch
     from diffusers import SD3Transformer2DModel
 
@@ -46,41 +45,55 @@ def _capture(out: Path, blocks: int) -> None:
         "pooled_projections": (2048,),
     }
     inputs = {name: torch.randn(1, *shape) for name, shape in shapes.items()}
+    dit.save_pretrained(out / "checkpoint")
+    dit.register_to_config(_name_or_path=str(out / "checkpoint"))
+    timestep, linear = torch.tensor([700.0], dtype=torch.float32), torch.nn.functional.linear
     for side in ("rollout", "train"):
         torch.nn.functional.linear = _linear(split_bias=side == "rollout")
-        paritycheck.attach(dit, out / side, side=side, values="sample", budget=64 << 30)
+        paritycheck.attach(dit, out / side, side=side)
         with torch.set_grad_enabled(side == "train"):
             # Only the last layer's output needs grad for the call to be a trainer's, and no graph is kept.
             dit.requires_grad_(False).proj_out.register_forward_hook(
                 lambda _, args, y: y.requires_grad_(torch.is_grad_enabled())
             )
-            dit(**inputs, timestep=torch.tensor([700.0], dtype=torch.float32))
+            dit(**inputs, timestep=timestep)
         paritycheck.detach()
+    torch.nn.functional.linear, wide = linear, {name: one.float() for name, one in inputs.items()}
+    dit.float()
+    start = time.process_time()
+    with torch.no_grad():
+        dit(**wide, timestep=timestep)
+    return time.process_time() - start
 
 
-def _row(blocks: int) -> str:
-    with tempfile.TemporaryDirectory(prefix="paritycheck-") as folder:
-        out = Path(folder)
-        capture = multiprocessing.get_context("spawn").Process(target=_capture, args=(out, blocks))
-        capture.start()
-        capture.join()
-        size = sum(file.stat().st_size for file in (out / "train").rglob("*") if file.is_file())
-        command = [*PARITYCHECK, "compare", f"{out}/rollout", f"{out}/train", "--accept", "rounding"]
-        start = time.perf_counter()
-        child = subprocess.Popen([*command, "--json", f"{out}/report.json"], stdout=subprocess.DEVNULL)
-        usage = os.wait4(child.pid, 0)[2]
-        elapsed, report = time.perf_counter() - start, json.loads((out / "report.json").read_text())
-    return (
-        f"| {blocks} | {report['verdict']} | {size / 1e9:.2f} GB | {usage.ru_utime + usage.ru_stime:.0f} s "
-        f"| {elapsed:.0f} s | {usage.ru_maxrss * 1024 / 1e9:.2f} GB |"
-    )
+def _compare(out: Path) -> tuple[str, float, float]:
+    """The verdict, the CPU seconds once torch and diffusers are imported, and the peak gigabytes."""
+    from diffusers import SD3Transformer2DModel  # noqa: F401
+
+    from paritycheck.api.compare import compare
+
+    start = time.process_time()
+    verdict = compare(out / "rollout", out / "train", accept="rounding", device="cpu").verdict
+    return verdict, time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def main(depths: list[int]) -> None:
-    print("| Blocks | Verdict | Dump, each side | CPU time | Elapsed | Peak memory |\n|---|---|---|---|---|---|")
+def table(depths: Sequence[int] = BLOCKS) -> Iterator[tuple[str, ...]]:
+    yield "Blocks", "Verdict", "Dump, each side", "CPU time", "Against a plain fp32 forward", "Peak memory"
     for blocks in depths:
-        print(_row(blocks), flush=True)
+        with tempfile.TemporaryDirectory(prefix="paritycheck-") as folder:
+            plain = in_new_process(_capture, Path(folder), blocks)
+            size = sum(file.stat().st_size for file in Path(folder, "train").rglob("*") if file.is_file())
+            verdict, seconds, peak = in_new_process(_compare, Path(folder))
+        yield (
+            str(blocks),
+            verdict,
+            f"{size / 1e6:.0f} MB",
+            f"{seconds:.0f} s",
+            f"{seconds / plain:.1f}x",
+            f"{peak:.1f} GB",
+        )
 
 
 if __name__ == "__main__":
-    main([*map(int, sys.argv[1:])] or [*BLOCKS])
+    for cells in table([*map(int, sys.argv[1:])] or BLOCKS):
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -73,6 +73,8 @@ def outcome(seed, folder):
     fault, moved = options.get("fault"), any(not gap <= FAULTY_GAP for gap in _seen(gaps, dumps[-1], options))
     if verdict == "mismatch" and not fault:
         return "false alarm"
+    if verdict == "parity" and moved and options["split"] and result.stopped and result.rows.left_out:
+        return "the rollout's half of the budget ends before the rows that have the fault"
     if verdict == "parity":
         return "false pass" if moved else HARMLESS if fault else "right"
     if verdict == "mismatch" and causes[0] == CAUSES[fault]:
