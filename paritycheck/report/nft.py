@@ -9,8 +9,8 @@ def nft_line(nft: NftFigures | None) -> str | None:
         return None
     if not nft.has_rollout:
         return "NFT: No rollout was captured, so only the trainer's own passes and updates were judged."
-    traced = f"NFT: {nft.traced_rows} of {counted(nft.policy_rows, 'trained row')} show their sample"
+    traced = f"{nft.traced_rows} of {counted(nft.policy_rows, 'trained row')} show their sample"
     if not nft.old_versions:
-        return f"{traced}; the policy is its own old policy."
+        return f"Noised samples: {traced}; no old policy ran beside them."
     versions = counted(nft.old_versions, "version")
-    return f"{traced}; the rollout had {nft.matching_versions} of the old policy's {versions}."
+    return f"NFT: {traced}; the rollout had {nft.matching_versions} of the old policy's {versions}."

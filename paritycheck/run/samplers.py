@@ -14,7 +14,7 @@ import numpy as np
 
 from paritycheck.dump.reader import Event, Folder
 from paritycheck.run.neighbours import direction_of
-from paritycheck.run.objective import Objective, objective_of
+from paritycheck.run.objective import Objective, idle_steps, objective_of
 from paritycheck.run.rows import DumpRow, rows_of, same_latent
 from paritycheck.run.timesteps import CORRELATED, level_of
 
@@ -130,13 +130,15 @@ def _stretches(folder: Folder) -> list[list[_Visit]]:
     stretches: list[list[_Visit]] = [[]]
     after_draw: bool | None = False
     last: _Visit | None = None
+    idle = idle_steps(folder)
     for event in folder.events:
         record, visits = event.record, stretches[-1]
         if record.kind == "update" or (record.kind == "call" and (record.grad or record.side or record.label)):
             stretches += [[]] if visits else []
             last = None
         elif record.kind == "step" and last and not (last.drew or last.scored):
-            last.drew, last.scored = record.drew, not record.drew
+            last.drew = record.drew and event not in idle
+            last.scored = not last.drew
         elif record.kind == "call":
             after_draw = after_draw or record.drew_before
             if not (rows := rows_of([event])):

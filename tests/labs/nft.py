@@ -39,6 +39,12 @@ DEFAULTS = {
     "overlap": False,
     "source": False,
     "half": False,
+    # Every forward of the trainer ends in `euler_step`, as in Flow-Factory.
+    "through_step": False,
+    # A prompt's first two samples are trained with one noise, as in DPO.
+    "paired": False,
+    # The old policy only samples, as in supervised fine-tuning on a fixed model's samples.
+    "old_pass": True,
     "tokens": 32,
     "seed": 0,
     "scale": 1.0,
@@ -95,7 +101,15 @@ def load(weights, values):
 def predict(model, o, x, timestep, text, source=None):
     with torch.autocast("cpu", torch.bfloat16, enabled=o.half):
         given = x if source is None else torch.cat([x, source], 1)
-        return model(given, timestep, text)[:, : x.shape[1]].float()
+        out = model(given, timestep, text)[:, : x.shape[1]].float()
+    if o.through_step:
+        euler_step(out, x)
+    return out
+
+
+def euler_step(model_output, sample, prev_sample=None):
+    mean = sample - 0.25 * model_output
+    return mean, torch.zeros(len(mean)), mean, torch.ones(len(mean), 1, 1)
 
 
 def step(o, x, out, earlier, i):
@@ -217,6 +231,7 @@ class Trainer:
         drawn = (
             torch.randn_like(clean[::GROUP]).repeat_interleave(GROUP, 0) if o.shared_noise else torch.randn_like(clean)
         )
+        drawn = drawn[[0, 0, 2, 3, 3, 5]] if o.paired else drawn
         signal, noise = mix(level.view(-1, 1, 1), o.solver == "ddim")
         x = signal * clean + noise * drawn * (0.7 if o.fault == "weak noise" else 1)
         timestep = 1000 * sigma
@@ -227,7 +242,7 @@ class Trainer:
 
     def with_old(self, data, i):
         given, target = self.inputs(data, i)
-        if self.o.old is None:
+        if self.o.old is None or not self.o.old_pass:
             return given, target, None
         role = {"old pass trained": "policy", "old pass off": "reference"}.get(self.o.fault, "old")
         with torch.no_grad(), self.running(role) as model:

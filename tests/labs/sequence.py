@@ -79,6 +79,8 @@ def sample(model, number):
     torch.manual_seed(10 + number)
     text, xs, scores = torch.randn(1, 5, WIDTH).repeat(4, 1, 1), [torch.randn(4, TOKENS, 4, WIDTH // 4)], []
     for i in range(len(SIGMAS) - 1):
+        if model.o.replicas > 1:
+            dist.barrier()
         x, score = step(model, xs[-1], i, text)
         xs, scores = [*xs, x], [*scores, score]
     return text, xs, scores

@@ -142,6 +142,8 @@ def test_a_fault_is_named(tmp_path, fault, options, finding):
     [
         ({"overlap": True, "engine": True}, "old-policy"),
         ({"every": 4, "rounds": 2}, "frozen-old-policy"),
+        ({"every": 9, "paired": True}, "frozen-old-policy"),
+        ({"every": 9, "old_pass": False}, "old-policy"),
         ({"fault": "sends trained", "old": "model", "lora": False, "every": 9}, "old-policy"),
     ],
     ids=name,
@@ -261,8 +263,23 @@ def test_grpo_with_corrupted_latents_is_not_taken_for_nft(tmp_path, how, capture
     assert capture or "begin with the same weights" in result.doubts[0]
 
 
-@pytest.mark.parametrize("capture", [{"rows": 0.5}, {"loss": False}], ids=name)
+@pytest.mark.parametrize("capture", [{"rows": 0.5}, {"loss": False}, {"every": 2}], ids=name)
 def test_a_thinner_capture_keeps_the_check_of_the_weights(tmp_path, capture):
     assert told(judge(tmp_path / "healthy", capture, engine=True, rounds=5)) == ["parity"]
     faulty = judge(tmp_path / "fault", capture, engine=True, rounds=5, fault="sends trained")
     assert told(faulty)[:2] == ["mismatch", "old-policy: trained"]
+
+
+def test_a_step_that_ends_every_forward_does_not_make_the_old_pass_a_sampler(tmp_path):
+    options = {"capture": {"taps": ("tests.labs.nft:euler_step",)}, "through_step": True, "ahead": True, "old": "swap"}
+    healthy = judge(tmp_path / "healthy", **options)
+    assert (told(healthy), healthy.warnings, healthy.nft.old_rows) == (["parity"], (), 72)
+    assert told(judge(tmp_path / "fault", fault="sends trained", **options)) == ["mismatch", "old-policy: trained"]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("options", [{"engine": True}, {"updates": 2}, {"ahead": True}], ids=name)
+def test_the_windows_of_a_long_run_are_judged(tmp_path, options, every):
+    result = judge(tmp_path, {"every": every}, rounds=5, **options)
+    assert (told(result), result.warnings) == (["parity"], ())
+    assert cli("watch", "--once", tmp_path / "dump").code == 0

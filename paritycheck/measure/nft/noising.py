@@ -134,6 +134,12 @@ class Noising:
         return ((one, first) for one, first in self.draws.items() if one is not first and one.noise >= _NOISY)
 
     @property
+    def is_paired(self) -> bool:
+        """Whether samples share their noise two by two, as DPO's chosen and rejected ones do."""
+        firsts = [first for _, first in self.repeated()]
+        return len(set(firsts)) == len(firsts) > self.noisy_rows / 5
+
+    @property
     def noisy_rows(self) -> int:
         return sum(source.noise >= _NOISY for source in self._pooled)
 

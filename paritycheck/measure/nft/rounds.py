@@ -5,18 +5,17 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from paritycheck.dump.reader import Folder
 from paritycheck.measure.nft.weights import Agreement, Agreements, version_of
 from paritycheck.pairing.nft.noised import Noised
-from paritycheck.run.rows import DumpRow, time_of
+from paritycheck.run.rows import DumpRow, Pair, time_of
 from paritycheck.run.updates import update_times
 
-# A trained model: its process, and its instance there.
-Model = tuple[Folder, int]
+# A trained model: its host, its process and its instance there. Under `--every` it has a folder for each window.
+Model = tuple[str, int, int]
 
 
 def model_of(row: DumpRow) -> Model:
-    return row.event.folder, row.record.instance
+    return row.event.folder.process.host, row.event.folder.process.pid, row.record.instance
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,15 @@ class Rounds:
     def __init__(self, noised: Noised) -> None:
         self._noised = noised
         self.agreements = Agreements()
-        self._updates = cache(update_times)
+        self._updates = cache(self._update_times)
+
+    def _update_times(self, model: Model) -> list[int]:
+        folders = {row.event.folder for row in self.trained[model]}
+        return sorted(time for folder in folders for time in update_times(folder, model[-1]))
 
     def updates_before(self, policy: DumpRow, row: DumpRow) -> int:
         """How many updates the policy's model had taken by the time of a row."""
-        return bisect_right(self._updates(*model_of(policy)), row.record.time)
+        return bisect_right(self._updates(model_of(policy)), row.record.time)
 
     @cached_property
     def trained(self) -> dict[Model, list[DumpRow]]:
@@ -63,11 +66,7 @@ class Rounds:
             old = noised.old.get(policy, policy)
             if source is not None and source.is_traced:
                 candidates = [row for sample in source.plausible for row in sample.rows]
-            elif (
-                source is None
-                and pair.right.event.folder.process.row_fraction < 1
-                and not pair.right.event.folder.capped
-            ):
+            elif source is None and self._is_among_the_kept(pair):
                 candidates = self.sampled
             else:
                 continue
@@ -78,6 +77,12 @@ class Rounds:
                 sampled = next((row for row in rows if not self.agreements.of(old, row).differs), rows[0])
                 found[key] = Use(policy, old, sampled, self.agreements.of(old, sampled), source is not None)
         return list(found.values())
+
+    def _is_among_the_kept(self, pair: Pair) -> bool:
+        """A row filter hides which sample a row holds, and still keeps some rows of every rollout."""
+        folder, first = pair.right.event.folder, self.sampled[0]
+        is_earlier = pair.left.event.folder is first.event.folder and time_of(pair.left) < time_of(first)
+        return folder.process.row_fraction < 1 and not (folder.capped or is_earlier)
 
     def earlier(self, use: Use, old: bool) -> list[DumpRow]:
         """A row for each version that the old policy, or the policy, had up to a use. The latest first."""

@@ -1,5 +1,6 @@
 """Recognise an NFT run, and give each of its trainer's rows a role and a sample."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -91,6 +92,14 @@ def _has_old_noise(tried: Sequence[DumpRow], rollout: Sequence[DumpRow], steps: 
     return 2 * sum(margin > _NEARER for margin in margins) > len(margins)
 
 
+def _between_windows(trained: Sequence[DumpRow], rollout: Sequence[DumpRow]) -> set[DumpRow]:
+    """Under `--every`, the rows of a process that sampled for them in an earlier window, which may not be here."""
+    first = {row.event.folder: row.record.seq for row in reversed(rollout) if row.event.folder.process.window}
+    samplers = {(folder.process.host, folder.process.pid) for folder in first}
+    own = (row for row in trained if (row.event.folder.process.host, row.event.folder.process.pid) in samplers)
+    return {row for row in own if row.record.seq < first.get(row.event.folder, math.inf)}
+
+
 @np.errstate(all="ignore")
 def pair_noised(
     rows: Sequence[DumpRow],
@@ -126,6 +135,7 @@ def pair_noised(
     if not ((traced or (has_prompts and found.old)) if objective == "regresses" else traced and found.old):
         return None
     unsure = {row for row in trained if left_out.thinned or left_out.capped_before(row)}
+    unsure |= _between_windows(trained, rollout)
     # A prompt that was cast or cut is known by the samples that it is trained with.
     shown = {row.cond(): source.sample for row, source in traced.items() if row not in unsure}
     pairs = []

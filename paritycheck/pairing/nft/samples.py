@@ -84,7 +84,9 @@ def finished_samples(
         falls = [level(later[0]) < level(earlier[0]) for earlier, later in pairwise(visits)]
         for place, visit in enumerate(visits):
             # A row filter hides which step was the last, so every row stands for its sample.
-            if place == len(falls) or not falls[place] or visit[0].event.folder.process.row_fraction < 1:
+            if visit[0].event.folder.process.row_fraction < 1:
+                before |= dict.fromkeys(visit)
+            elif place == len(falls) or not falls[place]:
                 earlier = visits[place - 1] if place and falls[place - 1] else []
                 before |= dict(zip(visit, earlier, strict=True)) if len(earlier) == len(visit) else dict.fromkeys(visit)
     samples = []

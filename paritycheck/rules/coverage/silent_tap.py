@@ -19,7 +19,7 @@ def _silent_taps(pairing: Pairing) -> Iterator[str]:
     fired = {event.layout.model for events in pairing.events for event in events if event.record.kind == "step"}
     for side, events in zip(pairing.sides, pairing.events, strict=True):
         folders = list(dict.fromkeys(event.folder for event in events))
-        if side == "train":
+        if side == "train" and not pairing.partners.noised:
             yield from silent_steps(folders)
         # An engine has its own step, and is often given the trainer's flags too.
         if all(event.record.kind != "step" and not engine_of(event.layout) for event in events):

@@ -20,6 +20,8 @@ def _check(case: Case) -> Iterator[Entry]:
     if (nft := nft_of(case)) is None or any(use.agreement.differs for use in nft.rounds.uses):
         return
     entries = [entry for model in nft.rounds.trained if (entry := _judge(nft, model))]
+    # One window may hold a single round.
+    entries = [entry for entry in entries if entry.effect == "fault" or not case.run.is_window]
     yield from sorted(entries, key=lambda entry: entry.effect != "fault")[:1]
 
 
@@ -45,7 +47,10 @@ def _judge(nft: Nft, model: Model) -> Entry | None:
     span = counted(len(starts), "round") if len(starts) > 1 else "all that was captured"
     which = "" if is_whole else f" in {len(stuck)} of its {counted(len(moving), 'trained weight')}"
     summary = f"The old policy does not change{which} through {span}, while the policy does."
-    if len(starts) < _ROUNDS:
+    is_dpo = is_whole and nft.noising.is_paired
+    if is_dpo:
+        summary += " That is healthy for DPO's reference, and samples do share their noise in pairs here."
+    elif len(starts) < _ROUNDS:
         summary += " It may be updated less often than that, or never."
     sites = tuple(dict.fromkeys(module or MODEL for module, _ in stuck))
     finding = Finding(
@@ -57,7 +62,7 @@ def _judge(nft: Nft, model: Model) -> Entry | None:
         fix="After each round, move every weight of the old policy towards the policy's, in place and in fp32.",
         evidence=(f"If it is updated every few rounds, capture more of them, or give --accept {RULE.id}.",),
     )
-    return fault(finding, scope="run") if len(starts) >= _ROUNDS else warning(finding, "run")
+    return fault(finding, scope="run") if len(starts) >= _ROUNDS and not is_dpo else warning(finding, "run")
 
 
 RULE = Rule(
@@ -66,7 +71,7 @@ RULE = Rule(
     evidence="A weight that training changes has one digest in the old policy through all of three rounds or more. The "
     "samples then never improve, however long the run goes on.",
     healthy="An old policy may be updated only every few rounds. With two rounds captured, or with no rollout to show "
-    "where the rounds begin, one that does not change gets a warning.",
+    "where the rounds begin, one that does not change gets a warning. So does DPO's reference.",
     fix="After each round, move every weight of the old policy towards the policy's, in place and in fp32.",
     checks=(_check,),
     rank=40,

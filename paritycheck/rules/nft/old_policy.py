@@ -67,6 +67,12 @@ def _judge(case: Case, nft: Nft, use: Use) -> Entry | None:
         return not rounds.agreements.of(row, use.sampled).differs
 
     has_old = use.old is not use.policy
+    if set(nft.noised.roles.values()) == {"policy"} and _is_own_other_model(use):
+        summary = (
+            "The trainer samples with another adapter or model of its own, which its loss never runs. That is healthy "
+            "for supervised fine-tuning on a fixed model's best samples; NFT's loss needs that model's output."
+        )
+        return warning(_finding(use, "no old pass", summary, "For NFT, run the old pass with that model."), "run")
     olds, policies = rounds.earlier(use, old=has_old), rounds.earlier(use, old=False)
     if any(map(has_sampled, olds)):
         return _behind(nft, use)
@@ -126,6 +132,11 @@ def _behind(nft: Nft, use: Use) -> Entry | None:
     return warning(
         _finding(use, "off-policy", summary, "Move the old policy once a round, after its last update."), "run"
     )
+
+
+def _is_own_other_model(use: Use) -> bool:
+    ours, theirs = ((row.record.instance, row.record.adapters) for row in (use.policy, use.sampled))
+    return use.policy.event.folder is use.sampled.event.folder and ours != theirs
 
 
 def _may_be_reference(nft: Nft, use: Use) -> bool:

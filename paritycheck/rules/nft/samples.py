@@ -36,7 +36,7 @@ def _check(case: Case) -> Iterator[Entry]:
         yield doubt(RULE.id, f"{found[1]} The dumps may be of two runs, or lack a part of the rollout")
     elif is_traced and not nft.noising.is_flow:
         yield note(RULE.id, "The model's timestep states no share of noise, so the latents' scale was not judged.")
-    elif not is_traced:
+    elif not (is_traced or case.run.is_window):
         yield doubt(
             RULE.id, "Every trained latent is too noisy to show its sample. Capture a run with a lower timestep"
         )

@@ -100,6 +100,12 @@ def _weights_in_use(call: Event) -> dict[tuple[str, str], str]:
     }
 
 
+def _may_cache(call: Event, changed: set[tuple[str, str]]) -> bool:
+    """Autocast keeps no copy of a weight that has its dtype already."""
+    dtypes = {w.dtype for w in call.folder.weights(call.record.weights) if (w.module, w.name) in changed}
+    return call.record.autocast is not None and dtypes != {call.record.autocast}
+
+
 def _unmoved_output(case: Case) -> Iterator[Entry]:
     for side, rows in zip(case.sides, case.rows, strict=True):
         first: dict[tuple, Event] = {}
@@ -120,9 +126,10 @@ def _unmoved_output(case: Case) -> Iterator[Entry]:
         unmoved, changed, under_autocast = 0, list[str](), False
         for calls in repeats.values():
             before, after = map(_weights_in_use, calls[0])
-            if modules := [name[0] for name, digest in before.items() if after.get(name, digest) != digest]:
+            if names := [name for name, digest in before.items() if after.get(name, digest) != digest]:
+                modules = [module for module, _ in names]
                 unmoved, changed = unmoved + len(calls), max(changed, modules, key=len)
-                under_autocast = under_autocast or all(call.record.autocast for call in calls[0])
+                under_autocast = under_autocast or all(_may_cache(call, {*names}) for call in calls[0])
         if unmoved:
             summary = (
                 f"The weights changed and the output did not: {unmoved} {side} rows repeat an earlier output bit for "

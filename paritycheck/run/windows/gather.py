@@ -8,6 +8,7 @@ from pathlib import Path
 from paritycheck.dump.fingerprints import key_fraction, row_keys
 from paritycheck.dump.reader import Dump, Event, Folder
 from paritycheck.dump.windows import Part
+from paritycheck.run.objective import objective_of
 from paritycheck.run.run import Run
 from paritycheck.run.sides import Sides, split_sides
 from paritycheck.run.windows.stretches import Load, Stretch, Stretches, calls_of, sampled_keys
@@ -41,10 +42,13 @@ def gather(
     stretches.clocks.align(folders.values())
     calls = calls_of(folders.values())
     used, chosen = [], []
+    regresses = objective_of(folders.values()) == "regresses"
     if calls and parts[0].window.unit != "rollouts":
         until = max(call.record.time for call in calls)
         used = stretches.holding({key for call in calls for key in row_keys(call.sketches)}, until)
         since = min(part.window.opened + folder.shift for part, folder in folders.items() if folder.events)
+        if regresses:
+            used = list(dict.fromkeys((*used, *stretches.sampled_for(since, until))))
         chosen = list(dict.fromkeys((*used, *stretches.running_at(since, until))))
     folders |= {part: load(part) for stretch in chosen for part in stretch.parts}
     stretches.clocks.align(folders.values())
@@ -56,7 +60,9 @@ def gather(
         kept = [folder if calls_of([folder]) else replace(folder, events=[]) for folder in own]
         dumps.append(Dump(root, kept, [*whole, *(gap for folder in own for gap in folder.gaps)]))
     split = split_sides(dumps)
-    return Gathered(parts, dumps, split, used, chosen, *_mark_missed(split))
+    # With no engine, latents that were noised afresh come from the process's own sampler, in this window or before.
+    lacking, missed = (0, 0) if regresses and not chosen else _mark_missed(split)
+    return Gathered(parts, dumps, split, used, chosen, lacking, missed)
 
 
 def _mark_missed(split: Sequence[Sides]) -> tuple[int, int]:

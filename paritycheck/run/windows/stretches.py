@@ -107,6 +107,16 @@ class Stretches:
         latest = {each.parts[0].owner: each for each in self._all if each.opened + shifts[each.host] <= until}
         return [each for each in latest.values() if each.until + shifts[each.host] >= since or not each.closed]
 
+    def sampled_for(self, since: int, until: int) -> list[Stretch]:
+        """For a trainer that noises its samples afresh: each engine's last two before its window, and those within."""
+        shifts = self._shifts(until)
+        earlier: dict[object, list[Stretch]] = defaultdict(list)
+        within: list[Stretch] = []
+        for each in sorted(self._all, key=lambda each: each.opened):
+            if (opened := each.opened + shifts[each.host]) <= until:
+                (earlier[each.parts[0].owner] if opened < since else within).append(each)
+        return [*(each for own in earlier.values() for each in own[-2:]), *within]
+
     def leave_behind(self, used: Sequence[Stretch]) -> list[Stretch]:
         """Forget, and return, what had ended on its host before all that the last two paired windows used."""
         reached: dict[str, int] = {}
