@@ -12,7 +12,7 @@ from torch import nn
 import paritycheck
 from paritycheck.hooks.capture import process
 from paritycheck.numerics.casts import relate
-from paritycheck.replay.forward.forced import _full_precision
+from paritycheck.replay.forward.devices import full_precision
 from tests.replay.kernels import gain, patch
 from tests.replay.lab import Lab
 
@@ -100,7 +100,7 @@ def test_the_replay_turns_tf32_off_by_the_newer_switch(device):
     backend = (torch.backends.cuda if device == "cuda" else torch.backends.mkldnn).matmul
     before, backend.fp32_precision = backend.fp32_precision, "tf32"
     try:
-        with _full_precision(torch.device(device)):
+        with full_precision(torch.device(device)):
             assert backend.fp32_precision == "ieee"
         assert backend.fp32_precision == "tf32"
     finally:
