@@ -36,7 +36,7 @@ def build():
     model = MiniMaxH3DiTModel(MiniMaxH3DiTConfig(arch_config=MiniMaxH3DiTArchConfig(**sizes)), {})
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, float("norm" in name), weight.shape[-1] ** -0.5)
-    model.rope.inv_freq.copy_(10000 ** -(torch.arange(0, 32, 2) / 32))
+    model.rope.inv_freq.copy_(1 / 10000 ** (torch.arange(0, 32, 2) / 32))
     return model.eval()
 
 

@@ -1,5 +1,6 @@
 """Match the sites of two implementations that no family describes, by names, weights and equal digests."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -40,7 +41,10 @@ def untrusted_sites(pairs: Sequence[Pair], slots: dict[str, tuple[int, int]]) ->
     untrusted = set()
     for site, (a, b) in slots.items():
         ours, theirs = left.event.layout.slots[a], right.event.layout.slots[b]
-        if not ours.module or classes[0].get(ours.module, "") == classes[1].get(theirs.module) or any(exact(site)):
+        # One side may pad its sequence inside the model. A table's other length stays, as it can be a fault.
+        is_padded = math.prod(ours.shape) != math.prod(theirs.shape) and (output_exact or ours.module in leaves[0])
+        one_class = classes[0].get(ours.module, "") == classes[1].get(theirs.module)
+        if not ours.module or (one_class and not is_padded) or any(exact(site)):
             continue
         same_leaf = leaves[0].get(ours.module, ()) == leaves[1].get(theirs.module) and ours.shape == theirs.shape
         if output_exact or not same_leaf:
