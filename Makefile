@@ -51,6 +51,9 @@ test-extended: setup
 	$(BIN)/pip install --quiet --no-deps --target $@ wheel hjson msgpack ninja py-cpuinfo
 	PYTHONPATH=$(CURDIR)/$@ DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --no-build-isolation --target $@ deepspeed==$*
 
+.venv/diffusers-%: | $(STAMP)
+	$(BIN)/pip install --quiet --no-deps --target $@ diffusers==$* ltx-core==1.0.0
+
 # UniRL asks for Python 3.12, and its step runs on 3.11 too.
 .venv/unirl-%: | $(STAMP)
 	$(BIN)/pip install --quiet --no-deps --ignore-requires-python --target $@ unirl==$*
@@ -61,7 +64,8 @@ test-extended: setup
 	.venv/oldest/bin/pip install --quiet -e . torch==2.6.0 diffusers==0.37.0 peft==0.17.1 'transformers<5'
 	touch $@
 
-test-versions: .venv/sglang-0.5.21 .venv/sglang-1.0.1 .venv/deepspeed-0.16.4 .venv/unirl-0.2.0 .venv/oldest/.installed
+test-versions: .venv/sglang-0.5.21 .venv/sglang-1.0.1 .venv/deepspeed-0.16.4 .venv/unirl-0.2.0 .venv/diffusers-0.43.0 \
+		.venv/oldest/.installed
 	$(BIN)/pytest -m versions
 
 bench: setup

@@ -81,7 +81,11 @@ def _row_leads(case: Case, groups: Sequence[Group], parted: float) -> list[Lead]
     for number, group in enumerate(sorted(groups, key=lambda group: min(pair.step for pair in group.pairs))):
         first_site = group.plan.sites[int(np.argmin(group.equal))]
         if not group.equal[0] and min(pair.step for pair in group.pairs) > parted:
-            own = []
+            # Once two samplers have parted, their latents differ anyway. Their timesteps do not.
+            has_other_time = any(map(group.pairs[0].left.view.is_timestep, np.array(group.plan.sites)[~group.equal]))
+            found = examine_row(case, View(group, group.pairs[0])) if has_other_time and number < MAX_EXAMINED else []
+            own = [lead for lead in found if group.pairs[0].left.view.is_timestep(lead.finding.site)]
+            leads += own
         elif number < MAX_EXAMINED or first_site not in by_first_site:
             own = sorted(examine_row(case, View(group, _representative(group))), key=importance)
             by_first_site.setdefault(first_site, own)

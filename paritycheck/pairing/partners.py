@@ -169,6 +169,9 @@ def pair_repeat(left: SideRows, right: SideRows, progress: Progress) -> Partners
     for done, row in enumerate(sorted(left.rows, key=time_of), 1):
         progress("pairing", done, len(left.rows))
         match = right.index.match(row)
+        # Two samplers drift apart, and their timesteps may be in other units. Each knows its own step, though.
+        if len(at_step := [one for one in match.candidates if right.steps[one] == left.steps[row]]) == 1:
+            match = right.index.match(at_step[0])
         if match.members and match.members not in free:
             free[match.members] = defaultdict(list)
             for member in match.members:

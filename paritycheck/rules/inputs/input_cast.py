@@ -8,10 +8,11 @@ from paritycheck.dump.schema import Layout
 from paritycheck.dump.sites import input_name
 from paritycheck.measure.case import Case
 from paritycheck.measure.dtypes import compute_dtype
+from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.symptoms import Symptom, UnequalInput
 from paritycheck.measure.modules.views import View
 from paritycheck.model.units import rounded_on_its_way
-from paritycheck.numerics.casts import Relation, relate
+from paritycheck.numerics.casts import Relation, relate, relative_distance
 from paritycheck.numerics.dtypes import cast, is_float, short, widen
 from paritycheck.pairing.implementations import families_on
 from paritycheck.pairing.sites.timesteps import equal_in_units, unit_between
@@ -87,7 +88,17 @@ def _relation(view: View, index: int, values: tuple[np.ndarray, np.ndarray]) -> 
         for source in (1, 0):
             if how := rounded_on_its_way(values[1 - source], values[source]):
                 return Relation("value rounded", how, source)
+        if found is None and _is_rounded_in_part(*values):
+            return Relation("value rounded", "", exact=False)
     return found
+
+
+def _is_rounded_in_part(left: np.ndarray, right: np.ndarray) -> bool:
+    """A model may take a second stream's timestep in the same tensor, shifted from the one that was rounded."""
+    if left.shape != right.shape or not relative_distance(left, right) < rounding_level("bfloat16"):
+        return False
+    ours, theirs = left.reshape(-1, 1), right.reshape(-1, 1)
+    return any(rounded_on_its_way(a[at], b[at]) for at in (0, -1) for a, b in ((ours, theirs), (theirs, ours)))
 
 
 def fix_where_taken(case: Case, view: View, index: int) -> str:

@@ -8,11 +8,12 @@ import numpy as np
 
 from paritycheck.dump.sites import input_name
 from paritycheck.measure.case import Case, size_of
+from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.symptoms import (
     Symptom,
     UnequalInput,
 )
-from paritycheck.numerics.casts import relative_distance
+from paritycheck.numerics.casts import overlap, relative_distance
 from paritycheck.pairing.index import Match
 from paritycheck.result import Finding
 from paritycheck.result.entry import BEFORE_THE_DIT, Entry
@@ -64,6 +65,8 @@ def _other_tensor(case: Case, symptom: Symptom) -> Finding | None:
     values = view.plan.values(view.pair, index)
     if ours.shape != theirs.shape:
         summary = f"The shapes differ: {case.both(list(ours.shape), list(theirs.shape))}."
+        if values and values[0].ndim == values[1].ndim and (apart := relative_distance(*overlap(*values)[:2])) > 0:
+            summary += f" So do the values where they overlap, by a relative distance of {apart:.2g}."
     elif values is None:
         summary = "The digests differ, and the values were not kept."
     else:
@@ -71,7 +74,10 @@ def _other_tensor(case: Case, symptom: Symptom) -> Finding | None:
             f"{case.show(*values)}. No cast explains it; the relative distance is {relative_distance(*values):.2g}."
         )
     if index in view.plan.taken:
+        summary = f"As {view.plan.taken[index][0]} receives it: {summary}"
         fix = fix_where_taken(case, view, index)
+        if values and relative_distance(*values) > rounding_level("bfloat16"):
+            fix = "Give both sides the same schedule of timesteps, each in its own model's unit."
     elif view.pair.left.view.is_timestep(site):
         fix = f"Pass the {case.who[0]}'s DiT the timestep that the {case.who[1]} used, and do not compute it again."
     elif case.is_training:

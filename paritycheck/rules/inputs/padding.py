@@ -1,5 +1,7 @@
 """padding: an input or a table has another length, or a mask differs or is missing."""
 
+import math
+
 import numpy as np
 
 from paritycheck.measure.case import Case, load_both
@@ -12,8 +14,10 @@ from paritycheck.measure.modules.symptoms import (
     UnequalRoot,
 )
 from paritycheck.measure.modules.views import View
+from paritycheck.model.parts import squeezed
 from paritycheck.numerics.casts import overlap, relative_distance
-from paritycheck.numerics.dtypes import widen
+from paritycheck.numerics.dtypes import same_bits, widen
+from paritycheck.pairing.implementations import differ
 from paritycheck.result import Confidence, Finding
 from paritycheck.rules.rule import Rule
 
@@ -40,6 +44,8 @@ def _other_padding(case: Case, view: View, index: int) -> Finding | None:
     if tensors[0].shape != tensors[1].shape:
         if len(tensors[0].shape) != len(tensors[1].shape):
             return None
+        if values and not same_bits(*overlap(*values)[:2]) and _is_evened_out(view, index):
+            return None
         summary = _extra_length(case, *values) if values else None
         confirmed = summary is not None
         if values and summary is None:
@@ -56,6 +62,16 @@ def _other_padding(case: Case, view: View, index: int) -> Finding | None:
     confidence: Confidence = "confirmed" if confirmed else "likely"
     fix = _POSITIONS_FIX if site in view.pair.left.view.positions else _FIX
     return Finding(cause="padding", site=site, confidence=confidence, summary=summary, fix=fix.format(*case.who))
+
+
+def _is_evened_out(view: View, index: int) -> bool:
+    """Whether one implementation pads the input itself, to the length that the other is given."""
+    if not differ(*(row.event.layout for row in view.pair)):
+        return False
+    shapes = [squeezed(tensor.shape) for tensor in view.plan.tensors(view.pair, index)]
+    shorter = int(math.prod(shapes[1]) < math.prod(shapes[0]))
+    taken = {squeezed(slot.shape) for slot in view.pair[shorter].event.layout.slots if slot.role == "argument"}
+    return shapes[1 - shorter] in taken
 
 
 def _close(left: np.ndarray, right: np.ndarray) -> bool:
