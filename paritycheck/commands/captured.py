@@ -13,6 +13,8 @@ from paritycheck.dump.hook_points import lookalike_advice, silent_steps
 from paritycheck.dump.reader import Dump
 from paritycheck.hooks.boot.settings import Settings
 from paritycheck.private import shell_line
+from paritycheck.run.objective import objective_of
+from paritycheck.words import counted, listed
 
 _MAX_LISTED = 12
 
@@ -24,15 +26,6 @@ def size_on_disk(path: Path) -> str:
         with suppress(FileNotFoundError):
             size += sum(os.path.getsize(Path(parent, n)) for n in names if n.endswith((".safetensors", ".json")))
     return decimal(size)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
-def _listed(items: list[str]) -> str:
-    more = len(items) - _MAX_LISTED
-    return ", ".join(items[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _unlike_a_dit(name: str) -> tuple[bool, bool]:
@@ -50,7 +43,7 @@ def summary(dump: Dump) -> str:
     )
     return (
         f"Captured {counted(kinds['call'], 'call')} and {counted(kinds['step'], 'step')} "
-        f"from {counted(processes, 'process')} in {dump.path} ({size_on_disk(dump.path)})."
+        f"from {counted(processes, 'process', 'processes')} in {dump.path} ({size_on_disk(dump.path)})."
     )
 
 
@@ -71,7 +64,9 @@ def warnings(dump: Dump, capture: Settings) -> list[str]:
         silent = [tap for tap in capture.taps if tap.replace(":", ".") not in fired]
         advice = max(map(lookalike_advice, dump.folders), key=len)
         found += [f"--tap {tap} recorded nothing: no such function was called. {advice}." for tap in silent]
-    found += [f"{sentence}." for sentence in silent_steps(dump.folders)]
+    # A loss that regresses on latents, as NFT's does, has no step to record.
+    if (unseen := silent_steps(dump.folders)) and objective_of(dump.folders) != "regresses":
+        found += [f"{sentence}." for sentence in unseen]
     if not any(len(event.digests) for event in events if event.record.kind == "call"):
         found.append(f"--rows {capture.rows} kept no row. Raise it.")
     return found
@@ -87,7 +82,7 @@ def nothing_captured(dump: Dump, capture: Settings) -> str:
     lines.append("Processes that imported torch, and the model classes that they built:")
     for folder in sorted(dump.folders, key=lambda folder: not folder.classes)[:_MAX_LISTED]:
         lines.append(f"  pid {folder.process.pid}: {shell_line(folder.process.command)}")
-        lines.append(f"    {_listed(sorted(folder.classes, key=_unlike_a_dit)) or 'none'}")
+        lines.append(f"    {listed(sorted(folder.classes, key=_unlike_a_dit), _MAX_LISTED) or 'none'}")
         lines += [f"    {note}" for note in folder.notes]
     if len(dump.folders) > _MAX_LISTED:
         lines.append(f"  and {len(dump.folders) - _MAX_LISTED} more processes")
