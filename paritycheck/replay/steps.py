@@ -72,7 +72,7 @@ def _are_alike(site: str, checked: Sequence[StepPair], thin: Sequence[StepPair])
 
 
 def _apart(step: StepPair, site: str) -> Apart | None:
-    found = []
+    found: list[np.ndarray] = []
     for one in (step.left, step.right):
         tensor, sketched = one.site(site), (site_sketches(part.event, part.index) for part in one.parts)
         own = (line for digests, lines in sketched if tensor for line in lines[digests == np.uint64(tensor.digest)])
