@@ -26,7 +26,7 @@ def standing(result):
 )
 def test_the_kernels_are_rounding_and_faults_behind_them_are_found(bench, recipe):
     family = recipe.rpartition("-")[0]
-    with bench(recipe, *SMALL, values="sample") as engine:
+    with bench(recipe, *SMALL) as engine:
         clean, faulty = engine.train(), engine.train("train.plugin=rounding_plants:gain_and_scale")
     known = KNOWN.get(family, [])
     result = compare(*clean, accept="rounding")

@@ -1,7 +1,11 @@
 """What the replay makes of a default dump: its few tokens, its other rows, and the weights that lie outside it."""
 
+import os
 import shlex
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,7 +19,7 @@ from paritycheck.replay.forward.replayer import Replayer
 from tests.replay.kernels import USUAL, change_output, gain
 from tests.replay.lab import Lab, plain_cfg
 from tests.replay.test_rounding import BLOCK, MODULES, UNFUSED
-from tests.support import cli
+from tests.support import ROOT, cli
 
 STEPS = 4
 
@@ -46,6 +50,36 @@ def test_weights_are_proved_by_their_digests_and_not_by_their_names(run, tmp_pat
     result = compare(dump, accept="rounding", weights=tmp_path / "other.safetensors")
     assert (result.verdict, "for the weight proj_out.weight" in result.doubts[0]) == ("inconclusive", True)
     assert "paritycheck dump --out" in result.command and "--values sample" in result.command
+
+
+PROGRAM = """
+import copy, torch, paritycheck
+from paritycheck.selftest.model import Dit, use_other_kernels
+
+train = Dit(64, 1).bfloat16()
+use_other_kernels(rollout := copy.deepcopy(train))
+inputs = torch.randn(1, 16, 24, 24).bfloat16(), torch.rand(1).bfloat16()
+with torch.no_grad(), paritycheck.label("rollout"):
+    rollout(*inputs)
+train(*inputs)
+"""
+
+
+@pytest.mark.extended
+def test_the_printed_commands_settle_a_run_with_no_checkpoint_and_a_model_of_its_own(tmp_path):
+    def shell(command):
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        command = command.replace("paritycheck ", f"python {ROOT / 'cli.py'} ")
+        done = subprocess.run(command, shell=True, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True)
+        return done.stdout.decode().strip()
+
+    (tmp_path / "train.py").write_text(PROGRAM)
+    shell("paritycheck dump --out run --model Dit -- python train.py")
+    said = shell("paritycheck compare run --accept rounding")
+    assert said.startswith("INCONCLUSIVE") and said.endswith("--model MODULE:CLASS")
+    said = shell(said.splitlines()[-1].replace("MODULE:CLASS", "paritycheck.selftest.model:Dit"))
+    assert said.startswith("INCONCLUSIVE") and "named no checkpoint" in " ".join(said.split())
+    assert shell(said.splitlines()[-1]).startswith("EQUIVALENT")
 
 
 def test_a_sample_needs_no_checkpoint(tmp_path):

@@ -47,7 +47,7 @@ SCHEMES = {
     "int8": (in_the_forward(lambda w: int8(w, -1), lambda x: int8(x, -1)), "int8 weights and int8 activations"),
     "widened": (widened_again, "fp8 weights"),
 }
-NAMES = [name if name in ("by row", "stored") else pytest.param(name, marks=pytest.mark.extended) for name in SCHEMES]
+NAMES = [name if name == "by row" else pytest.param(name, marks=pytest.mark.extended) for name in SCHEMES]
 
 
 def quantized(name):

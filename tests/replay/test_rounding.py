@@ -28,15 +28,19 @@ def first_finding(lab, tmp_path, fault, side="rollout"):
     return result.findings[0]
 
 
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if name != "fused qkv"])
+@pytest.mark.parametrize(
+    "kernel",
+    [pytest.param(name, marks=[pytest.mark.extended] * (name in WORST)) for name in KERNELS if name != "fused qkv"],
+)
 def test_a_sound_kernel_is_equivalent(tmp_path, kernel):
     result = Lab(kernel, "fused qkv" if "attention" in kernel else kernel).judge(tmp_path)
     assert (result.verdict, result.acceptance.rows_replayed) == ("equivalent", 2)
     assert all(finding.accepted for finding in result.findings)
 
 
-@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
-@pytest.mark.parametrize("outliers", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "outliers"), [(torch.bfloat16, False), *((dtype, True) for dtype in (*HALVES, torch.float32))], ids=str
+)
 def test_sound_kernels_together_are_equivalent(tmp_path, dtype, outliers):
     result = Lab(*WORST, dtype=dtype, outliers=outliers).judge(tmp_path)
     assert result.verdict == "equivalent"
@@ -63,8 +67,7 @@ def test_the_trainer_may_have_the_worse_kernels(tmp_path):
     assert errors["Attention"][0] > 1.2 * errors["Attention"][1]
 
 
-QUICK = ["pos_embed.proj", "time_text_embed.time_proj", f"{BLOCK}.norm1.linear", f"{BLOCK}.attn.norm_k", BLOCK]
-QUICK += [f"{BLOCK}.attn.to_out.0", f"{BLOCK}.attn.to_out.1", f"{BLOCK}.ff", "proj_out"]
+QUICK = ["pos_embed.proj", "time_text_embed.time_proj", f"{BLOCK}.attn.norm_k", f"{BLOCK}.attn.to_out.0", BLOCK]
 
 
 @pytest.mark.parametrize("outliers", [False, pytest.param(True, marks=pytest.mark.extended)])

@@ -22,7 +22,7 @@ from paritycheck.hooks.tensors.forms import Form, form_of
 from paritycheck.hooks.tensors.kept import Kept
 from paritycheck.hooks.tensors.memory import dense, has_memory, memory, on_host, storage_from, unobserved
 from paritycheck.hooks.tensors.nested import plain
-from paritycheck.hooks.tensors.tokens import cut, cut_on_host
+from paritycheck.hooks.tensors.tokens import Cutter, cut, cutter
 from paritycheck.model.view import ModelView
 
 # Values up to this size, such as timesteps and sigmas, are kept whatever the budget.
@@ -78,6 +78,9 @@ class Sheet:
         ]
         self._valued = {row for row in self.rows if key_fraction(self.keys[row]) < value_fraction}
         self._sampled: dict[int, Kept] = {}
+        # Tokens that were cut on the host: by the row and its digest, whether the tensor is split, and the pieces.
+        self._cuts: dict[tuple[int, int], tuple[bool, Cutter, tuple[np.ndarray, np.ndarray]]] = {}
+        self._cutters: dict[tuple[Form, bool], Cutter] = {}
         self._latent = () if latent is None else (1, *latent.shape[1:])
         # For each slot that has a sketch, its bytes for every row of the batch.
         self._site_sketches: list[np.ndarray] = []
@@ -99,7 +102,6 @@ class Sheet:
         kept = {shelf: Kept(self.sink, shelf) for shelf in shelves.values()}
         self._sampled = {row: kept[shelf] for row, shelf in shelves.items()}
         self._valued.update(shelves)
-        self._lone_row &= not shelves
 
     def add(
         self,
@@ -142,12 +144,12 @@ class Sheet:
             data = memory(packed)
         else:
             data = form.strided.gather(storage) if form.strided else storage[: form.size]
-        if self._lone_row and not keep:
+        if self._lone_row and not (keep or cuts):
             # As `_read` would, in half the lines that run cold.
             self._digests.append([*map(xxh3_64_intdigest, form.cut(data))] if form.cut else xxh3_64_intdigest(data))
         else:
             for split in form.splits:
-                self._read(data, split, keep, tensor if cuts else None)
+                self._read(data, split, keep, form if cuts else None)
         for places in sketched:
             self._site_sketches.append(np.frombuffer(data, np.uint8).take(places))
 
@@ -187,20 +189,21 @@ class Sheet:
         """Where a row's tokens at a slot go. A tensor that all rows share is asked about once."""
         return [kept for sampled, kept in self._sampled.items() if sampled == row or not split]
 
-    def _grid(self, tensor: Tensor, split: bool) -> Grid:
-        shape = tuple(tensor.shape) or (1,)
+    def _grid(self, shape: tuple[int, ...], split: bool) -> Grid:
         return grid_of((shape[0] // self.batch, *shape[1:]) if split else shape, self._latent)
 
-    def _read(self, data: memoryview, split: bool, keep: bool, to_cut: Tensor | None) -> None:
+    def _read(self, data: memoryview, split: bool, keep: bool, to_cut: Form | None) -> None:
         size = len(data) // self.batch
         for row in self.rows if split else self.rows[:1]:
             part = data[row * size : (row + 1) * size] if split else data
             self._digests.append(key := digest(part))
             if keep and self._kept.lacks(key) and self._admit(len(part), row, split):
                 self._kept.add(key, np.array(part, np.uint8))
-            if to_cut is not None and (shelves := [one for one in self._shelves(row, split) if one.lacks(key)]):
-                grid = self._grid(to_cut, split)
-                self._shelve(shelves, key, pack(grid, *cut_on_host(part, to_cut.dtype, grid)), row, split)
+            place = row if split else -1, key
+            if to_cut and (row in self._sampled or not split) and place not in self._cuts:
+                if (one := self._cutters.get((to_cut, split))) is None:
+                    one = self._cutters[to_cut, split] = cutter(to_cut.dtype, self._grid(to_cut.shape, split))
+                self._cuts[place] = split, one, one.take(part)
         if not split and self.rows:
             self._digests += self._digests[-1:] * (len(self.rows) - 1)
 
@@ -219,7 +222,7 @@ class Sheet:
             for part in dict.fromkeys(parts)
             if keep and self._stage(size, part, split, inner)
         }
-        grid = self._grid(tensor, split) if cuts else None
+        grid = self._grid(tuple(tensor.shape) or (1,), split) if cuts else None
         tokens = {
             part: [queue.values(one, 0, one.nbytes) for one in cut(tensor, part, grid)]
             for part in dict.fromkeys(parts)
@@ -286,6 +289,8 @@ class Sheet:
         `modules_key` is a cheap stand-in for `modules` when the layout is looked up."""
         sink = self.sink
         self.collect()
+        for (row, found), (split, one, pieces) in self._cuts.items():
+            self._shelve(self._shelves(row, split), found, one.finish(*pieces), row, split)
         for kept in self._sampled.values():
             kept.flush()
         sketches = self._sketch_bytes().view(np.float32).reshape(self.batch, SKETCH_SIZE)[self.rows]

@@ -1,15 +1,16 @@
 """Cut a row's kept tokens and norms out of a tensor, wherever it lies."""
 
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paritycheck.dump.tokens import Grid, grouped, kept_tokens
+from paritycheck.dump.tokens import Grid, grouped, kept_tokens, pack
 from paritycheck.hooks.tensors.memory import unobserved
 
-_AS_NUMPY = {torch.bfloat16: "u2", torch.float16: "f2", torch.float32: "f4", torch.float64: "f8"}
+_AS_NUMPY = {"bfloat16": "u2", "float16": "f2", "float32": "f4", "float64": "f8"}
 
 
 @functools.lru_cache(maxsize=256)
@@ -29,14 +30,30 @@ def cut(tensor: Tensor, row: int, grid: Grid) -> tuple[Tensor, Tensor]:
         return part.index_select(1, _kept(grid, part.device)), norms.float()
 
 
-def cut_on_host(row: memoryview, dtype: torch.dtype, grid: Grid) -> tuple[memoryview, memoryview]:
-    """The same from a row's bytes. Each of torch's operators would cost more than all of this."""
-    values = np.frombuffer(row, _AS_NUMPY[dtype]).reshape(grid)
-    kept = values.take(kept_tokens(grid), axis=1)
-    if dtype is torch.bfloat16:
-        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-    elif dtype is torch.float16:
-        values = values.astype(np.float32)
-    with np.errstate(all="ignore"):
-        norms = grouped(np.sqrt(np.einsum("ijk,ijk->j", values, values)), grid)
-        return kept.data, norms.astype(np.float32).data
+@dataclass(frozen=True, slots=True)
+class Cutter:
+    """The same from a row's bytes on the host, where each of torch's operators would cost more than all of this.
+
+    Between two modules every line runs on cold caches, so `take` leaves all that it can to `finish`.
+    """
+
+    grid: Grid
+    dtype: str
+    kept: np.ndarray
+
+    def take(self, row: memoryview) -> tuple[np.ndarray, np.ndarray]:
+        """The kept tokens, and each token's sum of squares."""
+        wide = values = np.ndarray(self.grid, self.dtype, row)
+        if self.dtype == "u2":
+            wide = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        elif self.dtype == "f2":
+            wide = values.astype(np.float32)
+        return values.take(self.kept, 1), np.einsum("ijk,ijk->j", wide, wide)
+
+    def finish(self, kept: np.ndarray, squares: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return pack(self.grid, kept.data, grouped(np.sqrt(squares), self.grid).astype(np.float32).data)
+
+
+def cutter(dtype: str, grid: Grid) -> Cutter:
+    return Cutter(grid, _AS_NUMPY[dtype], kept_tokens(grid))
