@@ -44,13 +44,18 @@ def _steps_in_time(folder: Folder) -> list[tuple[float, float]]:
     with_grad = (event for event in folder.events if event.record.kind == "call" and event.record.grad)
     trained = {row.key for row in rows_of(with_grad)}
     seen: set[int] = set()
-    untrained, drawn = [], []
-    for row, later in pairwise(_sampling(folder)):
+    untrained, drawn, rows = [], [], list(_sampling(folder))
+    times = sorted({float(values.mean()) for row in rows if (values := timesteps_of(row)) is not None})
+    # From one trajectory's end to the next one's start is no step, though the two latents can be alike.
+    ends = {times[0], times[-1]} if len(times) > 2 else None
+    for row, later in pairwise(rows):
         seen.add(row.latent.digest)
         if later.latent.digest not in seen and direction_of(row.sketch) @ direction_of(later.sketch) > CORRELATED:
             before, after = timesteps_of(row), timesteps_of(later)
             if before is not None and after is not None and not np.array_equal(before, after):
                 step = float(before.mean()), float(after.mean())
+                if {*step} == ends:
+                    continue
                 untrained += [step] * trained.isdisjoint((row.key, later.key))
                 drawn += [step] * (later.record.drew_before is not False)
     return untrained or drawn
