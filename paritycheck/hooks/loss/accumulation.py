@@ -28,6 +28,10 @@ def _size(weight: Tensor) -> int:
     return 0 if shard is None else shard.numel()
 
 
+def _is_held(weight: Tensor) -> bool:
+    return weight.is_floating_point() and _size(weight) > 0
+
+
 def _gradient(weight: Any) -> Tensor | None:
     # Between a forward and its backward pass, FSDP1 keeps the gradient so far in another place.
     kept = vars(weight).get("_saved_grad_shard")
@@ -65,7 +69,10 @@ class Tally:
     """The backward passes of one update, for the weights of one optimizer. `follows` a step that was seen."""
 
     def __init__(self, weights: Sequence[Tensor], follows: bool) -> None:
-        self.weights = spread([weight for weight in weights if weight.is_floating_point() and _size(weight)], _PAIRS)
+        self.weights = [weight for weight in spread(weights, _PAIRS) if _is_held(weight)]
+        if len(self.weights) < _PAIRS:
+            # Under FSDP1, most weights are empty on any one rank.
+            self.weights = spread([*filter(_is_held, weights)], _PAIRS)
         self._sizes = [*map(_size, self.weights)]
         self._follows, self.is_whole = follows, bool(self.weights)
         self._passes = self._cleared = self._rescaled = self._changed = 0

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,17 +22,18 @@ _HALVES = (torch.bfloat16, torch.float16)
 _PAIRS = 4
 # An element lags if it is this many of its own last bits from the policy. Less than that does no harm.
 _LAG = 4
-_REMEMBERED = 8
+_REMEMBERED, _WALK_EVERY = 8, 16
 
 # A model's number, and an adapter's name or nothing.
 _Copy = tuple[int, str]
+# A weight of a copy, and the trained weight of the same name.
+_Both = tuple[Tensor, Tensor]
 
 
-def _copies(models: Sequence[tuple[int, Any]], trained: set[int]) -> dict[_Copy, list[tuple[Tensor, Tensor]]]:
-    """Each copy's weights, with the trained weights of the same name."""
+def _copies(models: Sequence[tuple[int, Any]], trained: set[int]) -> dict[_Copy, list[_Both]]:
     named = [(number, name, weight) for number, model in models for name, weight in named_weights(model)]
     sources = {_ADAPTER.sub("", name): weight for _, name, weight in named if id(weight) in trained}
-    found: dict[_Copy, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    found: dict[_Copy, list[_Both]] = defaultdict(list)
     for number, name, weight in named:
         if weight.dtype in _HALVES and id(weight) not in trained:
             source, adapter = sources.get(_ADAPTER.sub("", name)), _ADAPTER.search(name)
@@ -57,12 +59,26 @@ class Averages:
         self._last: dict[_Copy, np.ndarray] = {}
         self._policies: dict[_Copy, deque[Tensor]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._is_cast: dict[_Copy, bool] = {}
+        self._found: dict[_Copy, list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]]] = {}
+        self._found_for: object = None
+        self._updates = 0
+
+    def _watched(self, models: Sequence[tuple[int, Any]], trained: set[int]) -> Iterator[tuple[_Copy, list[_Both]]]:
+        """A walk of the models takes long, so it is made again only now and then, for an adapter that was added."""
+        key = [number for number, _ in models], trained, self._updates // _WALK_EVERY
+        if key != self._found_for:
+            every = {copy: spread(pairs, _PAIRS) for copy, pairs in _copies(models, trained).items()}
+            self._found = {copy: [(weakref.ref(a), weakref.ref(b)) for a, b in pairs] for copy, pairs in every.items()}
+        self._found_for, self._updates = key, self._updates + 1
+        for copy, references in self._found.items():
+            pairs = ((a(), b()) for a, b in references)
+            yield copy, [(a, b) for a, b in pairs if a is not None and b is not None and a.dtype in _HALVES]
 
     def record(self, models: Sequence[tuple[int, Any]], trained: set[int]) -> Iterator[Average]:
         """Before a step: how each copy has moved since the step before."""
         last, self._last = self._last, {}
-        for copy, pairs in _copies(models, trained).items():
-            both = [(weight, flat(weight), flat(source)) for weight, source in spread(pairs, _PAIRS)]
+        for copy, pairs in self._watched(models, trained):
+            both = [(weight, flat(weight), flat(source)) for weight, source in pairs]
             held = [(w, a, b) for w, a, b in both if a is not None and b is not None and len(a) == len(b) > 0]
             if not held:
                 continue

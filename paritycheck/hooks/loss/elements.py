@@ -18,11 +18,14 @@ T = TypeVar("T")
 def flat(tensor: Tensor | None) -> Tensor | None:
     """The elements that this process holds, or None where it cannot read them."""
     local = None if tensor is None else plain(tensor)
-    return None if local is None or not has_memory(local) else local.detach().reshape(-1)
+    if local is None or not has_memory(local):
+        return None
+    local = local.detach() if local.requires_grad else local
+    return local if local.dim() == 1 else local.reshape(-1)
 
 
 def sample(elements: Tensor) -> Tensor:
-    return elements[:: weight_stride(len(elements))]
+    return elements if (stride := weight_stride(elements.numel())) == 1 else elements[::stride]
 
 
 def spread(items: Sequence[T], pairs: int) -> list[T]:
@@ -38,7 +41,7 @@ class Gathered:
         self._groups: dict[object, list[int]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
             self._groups[tensor.device, tensor.dtype].append(index)
-        self._lengths = [len(tensor) for tensor in tensors]
+        self._lengths = [tensor.numel() for tensor in tensors]
         self._joined = [torch.cat([tensors[index] for index in group]) for group in self._groups.values()]
 
     def host(self) -> Tensor:

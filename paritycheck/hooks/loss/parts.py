@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,7 @@ class Part:
     span: slice | None = None
 
 
+@lru_cache(maxsize=1 << 15)
 def _prefix(path: str) -> str:
     return _WRAPPERS.sub("", f"{path}.") if path else ""
 

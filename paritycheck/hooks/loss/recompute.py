@@ -21,6 +21,8 @@ from paritycheck.hooks.tensors.nested import dtype_name, named_tensors, plain
 # After an update the first few checkpoints are watched, and then one in so many. A prime meets every block in turn.
 _FIRST, _STRIDE = 4, 13
 _ELEMENTS = 64
+# A change spreads to all that follows it in a block. So after the first few, one activation in eight will do.
+_EVERY = 8
 
 
 def _few(tensor: Tensor) -> Tensor | None:
@@ -130,14 +132,16 @@ class _Saving:
     def __init__(self, describe: Callable[[Tensor], Any]) -> None:
         self.describe = describe
         self.first: list[Tensor | None] = []
+        self._count = 0
 
     def __call__(self, tensor: Tensor) -> Any:
-        self.first.append(_activation(tensor))
+        self.first.append(self._elements(tensor))
         return self.describe(tensor)
 
-
-@guards_loss
-def _activation(tensor: Tensor) -> Tensor | None:
-    """Weights may be freed by sharding, and tensors without a graph may be scratch space."""
-    base = tensor if tensor._base is None else tensor._base
-    return None if base.grad_fn is None else _few(tensor)
+    @guards_loss
+    def _elements(self, tensor: Tensor) -> Tensor | None:
+        # Weights may be freed by sharding, and tensors without a graph may be scratch space.
+        if (tensor if tensor._base is None else tensor._base).grad_fn is None:
+            return None
+        self._count += 1
+        return _few(tensor) if self._count <= _FIRST or self._count % _EVERY == 0 else None

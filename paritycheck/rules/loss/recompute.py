@@ -34,8 +34,8 @@ RULE = Rule(
     id="recompute",
     needs="training",
     title="A checkpoint recomputes other activations than its forward had.",
-    evidence="torch compares only their shapes and dtypes. Capture compares 64 elements of each activation, or of each "
-    "output of a reentrant checkpoint, in the first four checkpoints of an update, and then in one in thirteen. "
+    evidence="torch compares only their shapes and dtypes. Capture compares 64 elements of some activations, or of "
+    "the outputs of a reentrant checkpoint, in the first four checkpoints of an update, and then in one in thirteen. "
     "Only those of `torch.utils.checkpoint` are seen, and none under `torch.compile` or with `determinism_check` off.",
     healthy="Differences that rounding explains pass. So does switching adapters, if it is undone before `backward()`.",
     fix="Restore the adapter, the weights and the mode before `backward()`, or run the other pass first.",
