@@ -380,7 +380,9 @@ def _is_there(folder: Path) -> bool:
 
 def _listed(path: Path) -> list[str]:
     """A list of names that may be growing, and whose last line may be half written."""
-    return _read_small(path).decode(errors="replace").split("\n")[:-1] if path.exists() else []
+    lines = _read_small(path).decode(errors="replace").split("\n")[:-1] if path.exists() else []
+    deleted = {line.removeprefix(schema.DELETED) for line in lines if line.startswith(schema.DELETED)}
+    return [line for line in lines if line.removeprefix(schema.DELETED) not in deleted]
 
 
 def marked_gaps(markers: Iterable[Path]) -> list[str]:

@@ -22,6 +22,8 @@ COMMAND_FILE = "command.json"
 COUNT_FILE = "count"
 # The names of a process folder's other files, one a line, so that the loss of any shows.
 FILES_FILE = "files.txt"
+# In that list, it stands before the name of a file that the process has deleted again.
+DELETED = "-"
 # Beside the process folders: how a command ended, and the names of one process's folders that have records.
 ENDINGS, ROSTERS = "ending-*.json", "folders-*.txt"
 MAX_JSON_BYTES = 64 << 20

@@ -155,7 +155,7 @@ class Writer:
             shelf.files.append(path)
             shelf.stored.update(values)
             shelf.size += sum(map(len, pieces))
-        self._ahead.append(self._thread.submit(self._put, path.name, pieces, listed=shelf is None))
+        self._ahead.append(self._thread.submit(self._put, path.name, pieces, listed=True))
         self.bytes_written += sum(map(len, pieces))
 
     def _shared(self, key: int) -> Path:
@@ -184,6 +184,7 @@ class Writer:
     def clear(self, shelf: Shelf) -> None:
         self._catch_up()
         for path in shelf.files:
+            _append(self.path / schema.FILES_FILE, schema.DELETED + path.name)
             path.unlink(missing_ok=True)
         self.bytes_written -= shelf.size
 
@@ -204,7 +205,7 @@ class Writer:
         self.bytes_written += sum(map(len, pieces))
 
     def _put(self, name: str, pieces: Pieces, listed: bool) -> None:
-        """Records are counted and not listed. A sample's files are not listed, since most of them will be deleted."""
+        """Records are counted and not listed."""
         write_whole(self.path / name, pieces, quick=True)
         if listed:
             self._list(name)
