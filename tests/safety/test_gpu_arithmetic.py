@@ -62,15 +62,17 @@ class Timed(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer = nn.Linear(8, 8)
+        self.scale = 1 / 1000
 
     def forward(self, hidden_states, timestep):
-        return self.layer(hidden_states)
+        return self.layer(hidden_states * (timestep * torch.tensor(self.scale)))
 
 
 @pytest.mark.parametrize(("off", "verdict"), [(1.0, "parity"), (1.000001, "mismatch")])
 def test_a_timestep_may_be_divided_as_cuda_does(tmp_path, off, verdict):
     engine = Timed()
     trainer, latents, steps = copy.deepcopy(engine), torch.randn(16, 1, 8), torch.linspace(990.3, 10.7, 16)
+    trainer.scale = 1.0
     divided = steps * torch.tensor(1 / 1000)
     assert (divided != steps / 1000).sum() > 4
     paritycheck.attach(engine, tmp_path, side="rollout")
