@@ -32,11 +32,12 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("name", "verdict"), [("tiny-z-image", "equivalent"), ("tiny-flux.2-klein", "parity")])
-def test_a_trainer_on_stock_diffusers(tmp_path, models, name, verdict):
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_trainer_on_stock_diffusers(tmp_path, models, name):
     rollout = run(tmp_path / "rollout", "new_models", "rollout", models / name)
     result = compare(rollout, run(tmp_path / "train", "new_models", "train", models / name), accept="rounding")
-    assert (result.verdict, result.rows.paired) == (verdict, 6)
+    # FLUX.2-klein is bit-exact but for the odd last bit of its first layer, which depends on the CPU.
+    assert result.verdict in ("parity", "equivalent") and result.rows.paired == 6
     faulty = run(tmp_path / "faulty", "new_models", "train", models / name, FAULTY[name])
     result = compare(rollout, faulty, accept="rounding")
     assert (result.verdict, result.findings[0].site) == ("mismatch", FAULTY[name])
