@@ -1,4 +1,4 @@
-"""What a dump holds of the loss, the gradients and the updates. docs/loss.md describes the files.
+"""What a dump holds of the loss, the gradients and the updates. docs/dump-format.md lists the files.
 
 They lie beside a process's records, and take no part in their numbering or in a standard's digests.
 """

@@ -41,7 +41,7 @@ def strict_json(text):
 
 
 def test_the_committed_schema_is_current():
-    assert json.loads(SCHEMA.read_text()) == schema(), "docs/reports.md has the command that writes it"
+    assert json.loads(SCHEMA.read_text()) == schema(), "`make docs` writes it"
 
 
 def test_json_of_a_dump_against_its_standard(tmp_path):
