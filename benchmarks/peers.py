@@ -119,7 +119,9 @@ def _run(*command: object) -> subprocess.CompletedProcess[str]:
 
 def _judge_ours(root: Path) -> str:
     result = paritycheck.compare(root / "rollout", root / "train", accept="rounding")
-    first = [f"{finding.cause} at {finding.site}" for finding in result.findings if not finding.accepted][:1]
+    first = [
+        f"{finding.title or finding.cause} at {finding.site}" for finding in result.findings if not finding.accepted
+    ][:1]
     return "; ".join([result.verdict, *first])
 
 

@@ -37,7 +37,7 @@ def _visits(events: Sequence[Event], rows: RowsByCall) -> Iterator[_Visit]:
     for event in events:
         record = event.record
         if record.kind == "call":
-            this = event.folder, record.request, record.step, {row.latent.digest for row in rows[event]}
+            this = event.folder, record.request, record.step, {row.latent_digest for row in rows[event]}
             if calls and this != identity:
                 yield calls, None
                 calls = []

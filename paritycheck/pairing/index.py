@@ -59,9 +59,9 @@ class Index:
         return self._among(row, [members for latent in latents for members in self._by_latent[latent]])
 
     def _among(self, row: DumpRow, classes: list[Class]) -> Match:
-        inputs = row.input_digests()
         if len(classes) <= 1:
             return Match(classes[0] if classes else None)
+        inputs = row.input_digests()
         if (exact_class := self._by_inputs.get(tuple(inputs.items()))) is not None:
             return Match(exact_class)
         theirs = [members[0].input_digests() for members in classes]

@@ -41,6 +41,10 @@ class DumpRow:
     def latent(self) -> Stored:
         return self.event.tensor(self.index, 0)
 
+    @property
+    def latent_digest(self) -> int:
+        return self.event.digests.item(self.index, 0)
+
     def site(self, site: str) -> Stored | None:
         return self.event.site(self.index, site)
 
@@ -51,7 +55,7 @@ class DumpRow:
     def input_digests(self) -> dict[str, int]:
         """By site, the latent first."""
         sites, columns = _input_columns(self.event.table)
-        return dict(zip(sites, self.event.digests[self.index, columns].tolist(), strict=True))
+        return dict(zip(sites, self.event.digests[self.index].take(columns).tolist(), strict=True))
 
     def cond(self) -> tuple[int, ...]:
         """The digests of its inputs, other than the latent and the timestep."""

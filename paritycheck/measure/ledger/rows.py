@@ -53,19 +53,19 @@ def _missing_branches(matching: Matching, incomplete: bool) -> Iterator[tuple[Du
 def _not_finite(matching: Matching) -> Iterator[Pair]:
     """Pairs with NaN in equal outputs. Rows that are all NaN share their digest, so one read finds them all."""
     pairs = [
-        (pair, output)
+        (pair, event.digests.item(pair.left.index, event.table.columns[slot]))
         for group in matching.groups
         if OUTPUT in group.plan.sites and group.equal[group.plan.sites.index(OUTPUT)]
         for pair in group.pairs
-        if (output := pair.left.site(OUTPUT)) is not None
+        if (slot := (event := pair.left.event).table.index.get(OUTPUT)) is not None
     ]
-    uses = Counter(output.digest for _, output in pairs)
+    uses = Counter(digest for _, digest in pairs)
     repeated = {digest for digest, count in uses.most_common(_OUTPUTS_READ) if count > 1}
     stride = len(pairs) // _OUTPUTS_READ + 1
     has_nan: dict[int, bool] = {}
-    for place, (pair, output) in enumerate(pairs):
-        if output.digest not in has_nan and (output.digest in repeated or place % stride == 0):
-            values = output.load()
-            has_nan[output.digest] = bool(np.isnan(pair.left.sketch if values is None else widen(values)).any())
-        if has_nan.get(output.digest):
+    for place, (pair, digest) in enumerate(pairs):
+        if digest not in has_nan and (digest in repeated or place % stride == 0):
+            values = pair.left.values(OUTPUT)
+            has_nan[digest] = bool(np.isnan(pair.left.sketch if values is None else widen(values)).any())
+        if has_nan.get(digest):
             yield pair

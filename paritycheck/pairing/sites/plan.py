@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 import numpy as np
 
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.reader import Stored, Table
 from paritycheck.dump.schema import Layout, Slot
 from paritycheck.dump.sites import (
     OUTPUT,
@@ -82,8 +83,8 @@ class Plan:
     def equal(self, pair: Pair) -> np.ndarray:
         """For each site, whether the pair is bit-exact there."""
         left, right = pair.left, pair.right
-        ours = left.event.digests[left.index][left.event.table.columns[self.slots[:, 0]]]
-        theirs = right.event.digests[right.index][right.event.table.columns[self.slots[:, 1]]]
+        ours = left.event.digests[left.index].take(_columns(self, left.event.table, 0))
+        theirs = right.event.digests[right.index].take(_columns(self, right.event.table, 1))
         comparable = self.same_dtype & self.same_shape
         equal = (ours == theirs) & comparable
         for index, slots in self.alternatives.items():
@@ -100,6 +101,12 @@ class Plan:
             harmless = not self.at_boundary[index] or OUTPUT not in self.sites or equal[self.sites.index(OUTPUT)]
             equal[index] = harmless and equal_as_wholes(pair, *self.slots[index].tolist())
         return equal
+
+
+@lru_cache(maxsize=2)
+def _columns(plan: Plan, table: Table, side: int) -> np.ndarray:
+    """A plan's pairs are compared one after the other."""
+    return table.columns[plan.slots[:, side]]
 
 
 def _tensors(pair: Pair, left: int, right: int) -> tuple[Stored, Stored]:
