@@ -1,5 +1,6 @@
 """Let the accepted kinds of difference pass, once it is shown that nothing else hides behind them."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -34,6 +35,8 @@ def look_behind(
     groups = [group for group in case.judgement.matching.groups if not group.equal.all()]
     waived = {entry.site for entry in entries if entry.scope == "site" and entry.effect == "waived" and entry.site}
     recorded = [row.event.layout.checkpoint for group in groups for row in group.pairs[0].recorded]
+    # A recipe's random model is deleted with its run, so only a new capture can bring it back.
+    recorded = [path for path in recorded if not case.is_recipe or os.path.exists(path)]
     weights = Weights(policy.weights, recorded)
     exact = list(exact_findings(case, groups, kinds, weights))
     unlike = {finding.site for finding in exact if finding.cause in UNLIKE}

@@ -68,7 +68,7 @@ class Weights:
         if self._paths:
             cause = f"no tensor at {places} has the digest that the run recorded for the weight {name}"
         else:
-            cause = "a default dump holds no base weights, and this run named no checkpoint for its model"
+            cause = "a default dump holds no base weights, and this run left no checkpoint of its model"
         return NotReplayable(f"{cause}. {advice}", dump={"--values": ["sample"]})
 
 

@@ -1,6 +1,7 @@
 """Faults from public reports get a finding that says what, where and how to mend it, and the mended run passes."""
 
 import json
+import shutil
 
 import pytest
 
@@ -54,9 +55,12 @@ def test_sigmas_that_were_made_again_from_the_timesteps(tmp_path):
     assert not any("multiprocessing" in origin.command for origin in result.origins)
 
 
-@pytest.mark.parametrize(("values", "words"), [("boundary", "in other places"), ("all", "the rows in another order")])
-def test_a_fused_adapter_that_was_cut_in_the_wrong_order(tmp_path, values, words):
-    result = pair(tmp_path, "qkv-lora-layout", values=values)
+@pytest.mark.parametrize(("stored", "words"), [(False, "in other places"), (True, "the rows in another order")])
+def test_a_fused_adapter_that_was_cut_in_the_wrong_order(tmp_path, stored, words):
+    dumps = dump_pair(tmp_path, "qkv-lora-layout")[0]
+    for dump in () if stored else dumps:
+        shutil.rmtree(dump / "weights")
+    result = compare(*dumps)
     assert named(result) == [("weight-layout", QUERY)]
     assert "lora_B of to_q, to_k, to_v" in result.findings[0].summary and words in result.findings[0].summary
 

@@ -28,8 +28,9 @@ def test_the_kernels_are_rounding_and_faults_behind_them_are_found(bench, recipe
     family = recipe.rpartition("-")[0]
     with bench(recipe, *SMALL) as engine:
         clean, faulty = engine.train(), engine.train("train.plugin=rounding_plants:gain_and_scale")
-    known = KNOWN.get(family, [])
-    result = compare(*clean, accept="rounding")
-    assert (result.verdict, standing(result)) == ("mismatch" if known else "equivalent", known)
-    result = compare(*faulty, accept=["rounding", *(cause for cause, _ in known)])
-    assert standing(result) == [("unknown", site) for site in PLANTED[family]]
+        # The random model is there only while its engine runs.
+        known = KNOWN.get(family, [])
+        result = compare(*clean, accept="rounding")
+        assert (result.verdict, standing(result)) == ("mismatch" if known else "equivalent", known)
+        result = compare(*faulty, accept=["rounding", *(cause for cause, _ in known)])
+        assert standing(result) == [("unknown", site) for site in PLANTED[family]]

@@ -78,7 +78,7 @@ def test_the_printed_commands_settle_a_run_with_no_checkpoint_and_a_model_of_its
     said = shell("paritycheck compare run --accept rounding")
     assert said.startswith("INCONCLUSIVE") and said.endswith("--model MODULE:CLASS")
     said = shell(said.splitlines()[-1].replace("MODULE:CLASS", "paritycheck.selftest.model:Dit"))
-    assert said.startswith("INCONCLUSIVE") and "named no checkpoint" in " ".join(said.split())
+    assert said.startswith("INCONCLUSIVE") and "left no checkpoint" in " ".join(said.split())
     assert shell(said.splitlines()[-1]).startswith("EQUIVALENT")
 
 

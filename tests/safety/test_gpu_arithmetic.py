@@ -51,7 +51,7 @@ def test_tf32_excuses_its_own_products_alone(tmp_path, flags, change, site):
     lab = Lab(dtype=torch.float32, blocks=2)
     change(lab.rollout.dit)
     with on_cuda(**flags):
-        result = lab.judge(tmp_path)
+        result = lab.judge(tmp_path, values="all")
     assert result.verdict == ("mismatch" if site else "equivalent")
     if site:
         assert result.findings[0].site == site

@@ -29,7 +29,7 @@ def checkpoint_of(model: Any) -> str:
     if not isinstance(name, str | os.PathLike) or not (name := os.fspath(name)):
         return ""
     places = (name, os.path.join(_hub_cache(), "--".join(["models", *name.split("/")]), "snapshots"))
-    return next((os.path.abspath(place) for place in places if os.path.exists(place)), "")
+    return next((os.path.realpath(place) for place in places if os.path.exists(place)), "")
 
 
 def _hub_cache() -> str:

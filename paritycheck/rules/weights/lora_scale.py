@@ -7,7 +7,9 @@ import numpy as np
 from paritycheck.measure.case import Case
 from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.adapters import FACTORS, is_adapted, is_bound, same_factor, update
+from paritycheck.measure.modules.history import last_held
 from paritycheck.measure.modules.symptoms import ModuleWeights, Symptom
+from paritycheck.measure.modules.views import ModulePair
 from paritycheck.numerics.casts import fit_scale, relative_distance
 from paritycheck.numerics.dtypes import widen
 from paritycheck.result import Finding
@@ -27,6 +29,8 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         return None
     summary = f"The adapter's scale is {case.both(f'{ours.scale:g}', f'{theirs.scale:g}')}."
     if not same_factors:
+        if ours.scale == theirs.scale and _was_shared(unit):
+            return None
         # The scale may have been folded into a factor, so fit it on the whole update.
         left, right = update(unit.left), update(unit.right)
         if left is None or right is None:
@@ -48,6 +52,14 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         fix=f"{fix} {hint if same_factors else 'Send A and B as they are, with no scale multiplied in.'}",
         evidence=(f"Rank: {case.both(ours.rank, theirs.rank)}.",),
     )
+
+
+def _was_shared(unit: ModulePair) -> bool:
+    """One side once held the other's B, so a swap or a lost sync says more than a fit does."""
+    halves = [(half.row, half.weights["lora_B"].facts) for half in (unit.left, unit.right) if "lora_B" in half.weights]
+    if len(halves) < 2 or same_factor(unit, "lora_B"):
+        return False
+    return any(last_held(row, own, other) for (row, own), (_, other) in zip(halves, halves[::-1], strict=True))
 
 
 def _dormant_scale(case: Case) -> Iterator[Entry]:
