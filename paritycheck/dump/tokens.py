@@ -18,7 +18,7 @@ from paritycheck.dump.sites import GUIDED, MEAN
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 KEPT_TOKENS, SKETCH_ELEMENTS = 8, 64
 # A tensor of this many elements is kept whole. One token of a real DiT is about as large.
-_WHOLE = 4096
+WHOLE = 4096
 # Beyond this many tokens, neighbours share a norm.
 MOST_NORMS = 1024
 # The last elements of a sketch are the tensor's last, where a kernel's ragged tile lies.
@@ -78,7 +78,7 @@ def _spread(count: int, size: int) -> np.ndarray:
 @lru_cache(maxsize=256)
 def kept_tokens(grid: Grid) -> np.ndarray:
     tokens = grid.tokens
-    if tokens <= KEPT_TOKENS or grid.outer * tokens * grid.inner <= _WHOLE:
+    if tokens <= KEPT_TOKENS or grid.outer * tokens * grid.inner <= WHOLE:
         return np.arange(tokens)
     places = _spread(KEPT_TOKENS, tokens)
     return np.unique(places[_OF_A_VIDEO] if tokens > _VIDEO else places)

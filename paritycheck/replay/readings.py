@@ -17,6 +17,10 @@ BIAS_FLOOR, STANDARD_ERRORS = 0.15, 6.0
 SHARED_FACTOR = 1.25
 # The share of the drift in unforced tokens that may show as a slope, since they drift alike.
 DRIFT_SLOPE = 0.25
+# The share of a drift that all elements may have in common, as when they pass through one rounded gate.
+SHARED_DRIFT = 0.5
+# How a tensor depends on tokens that were never forced: not at all, by way of attention, or as their own result.
+Drift = Literal["none", "mixed", "own"]
 
 Test = Literal["size", "bias", "token", "channel", "element", "norm", "finite", "integer"]
 

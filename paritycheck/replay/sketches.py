@@ -20,15 +20,13 @@ from paritycheck.measure.limits import unit_of
 from paritycheck.numerics.dtypes import is_float
 from paritycheck.pairing.sites.assembly import Assembled
 from paritycheck.pairing.sites.groups import Group
-from paritycheck.replay.readings import SHARED_FACTOR, STANDARD_ERRORS, Excess, Reading, Sizes
+from paritycheck.replay.readings import SHARED_DRIFT, SHARED_FACTOR, STANDARD_ERRORS, Excess, Reading, Sizes
 from paritycheck.replay.script import Script
 from paritycheck.result.acceptance import Sensitivity
 from paritycheck.run.rows import DumpRow, Pair
 
 # How many times the yardstick's a difference may be: over a tensor, and in its worst element.
 SIZE_LIMIT, WORST_LIMIT = 3.0, 6.0
-# The share of a difference that all elements may have in common, as when they pass through one rounded gate.
-_SHARED = 0.5
 # An element that is small by chance, in a channel that is large, must not decide for a tensor.
 _TRIMMED = 1 / 16
 # From this many times its limit, a difference is called a fault. Below that it is a doubt.
@@ -81,7 +79,9 @@ def distances(left: np.ndarray, right: np.ndarray, counts: np.ndarray) -> np.nda
 def limits(yardstick: np.ndarray, numbers: np.ndarray, units: np.ndarray | float) -> np.ndarray:
     """What SIZE, GAIN and WORST may be at each site, where rounding alone is known to give the `yardstick`."""
     size = np.maximum(yardstick[:, SIZE], units)
-    gain = np.abs(yardstick[:, GAIN]) + SHARED_FACTOR * units + _SHARED * size + STANDARD_ERRORS * numbers[:, DOUBT]
+    gain = (
+        np.abs(yardstick[:, GAIN]) + SHARED_FACTOR * units + SHARED_DRIFT * size + STANDARD_ERRORS * numbers[:, DOUBT]
+    )
     return np.stack([SIZE_LIMIT * size, gain, WORST_LIMIT * np.maximum(yardstick[:, WORST], 2 * size)], axis=1)
 
 

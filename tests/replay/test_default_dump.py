@@ -16,9 +16,9 @@ from paritycheck import compare
 from paritycheck.dump.budget import Budget
 from paritycheck.hooks.capture.sample import MOST_LATENTS
 from paritycheck.replay.forward.replayer import Replayer
-from tests.replay.kernels import USUAL, change_output, gain
+from tests.replay.kernels import USUAL, change_output, gain, patch
 from tests.replay.lab import Lab, plain_cfg
-from tests.replay.test_rounding import BLOCK, MODULES, UNFUSED
+from tests.replay.test_rounding import BLOCK, MODULES, UNFUSED, WORST
 from tests.support import ROOT, cli
 
 STEPS = 4
@@ -145,6 +145,13 @@ def test_a_fault_in_tokens_that_were_not_kept_is_found_by_their_norms(tmp_path):
     change_output(f"{BLOCK}.ff.net.2", lambda x: x.index_fill(1, torch.tensor([2, 3]), 0))(lab.rollout.dit)
     (finding,) = lab.judge(tmp_path / "dump").standing
     assert (finding.site, finding.title.partition(",")[0]) == (f"{BLOCK}.ff.net.2", "output 100% off in one token")
+
+
+def test_the_output_has_drifted_and_a_fault_of_its_own_still_shows(tmp_path):
+    lab = Lab(*WORST, seed=15, outliers=True)
+    assert lab.judge(tmp_path / "clean").verdict == "equivalent"
+    patch(lab.rollout.dit, lambda dit, **given: [(type(dit).forward(dit, **given)[0].float() * 1.01).bfloat16()])
+    assert [finding.site for finding in lab.judge(tmp_path / "faulty").standing] == ["output"]
 
 
 def one_latent_keeps_tokens(out, path=None, faulty_step=None, seed=0, blocks=2, **options):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from paritycheck.dump import sites
 from paritycheck.dump.sites import lies_in
+from paritycheck.dump.tokens import WHOLE
 from paritycheck.measure.limits import unit_of
 from paritycheck.numerics.dtypes import epsilon, is_float
 from paritycheck.replay.forward.arithmetic import as_activation, coarsened_to, is_activation
@@ -23,7 +24,7 @@ from paritycheck.replay.forward.lanes import Lane, Stop, Swaps
 from paritycheck.replay.forward.measure import measure
 from paritycheck.replay.forward.norms import with_gain, with_norms
 from paritycheck.replay.forward.quantization import Quantizing
-from paritycheck.replay.readings import Excess, Reading, Sizes
+from paritycheck.replay.readings import Drift, Excess, Reading, Sizes
 from paritycheck.replay.script import Point, Script, ValuesMissing
 
 # An argument this small, such as a timestep, is not forced: what its rounding leads to is judged.
@@ -163,7 +164,9 @@ class Forcing:
         left, right = (one.to(computed[0].dtype) for one in kept.values)
         tiny = max(torch.finfo(one.dtype).tiny if one.is_floating_point() else 0.0 for one in kept.values)
         ours, theirs, plain = map(kept.cut, computed)
-        sizes = measure((left, right), (ours, theirs), plain, unit, tiny, self.drifting)
+        # A large tensor that was kept whole, such as the DiT's output, is mostly of tokens that were not.
+        drift: Drift = "own" if kept.places is None and left.numel() > WHOLE else "mixed"
+        sizes = measure((left, right), (ours, theirs), plain, unit, tiny, drift if self.drifting else "none")
         if excess := sizes.excess:
             sizes = replace(sizes, excess=replace(excess, index=kept.index_of(excess.test, excess.index)))
         if kept.norms is None or kept.grid is None:

@@ -14,8 +14,10 @@ from paritycheck.replay.readings import (
     FLOOR,
     LOCAL_LIMIT,
     OVERALL_LIMIT,
+    SHARED_DRIFT,
     SHARED_FACTOR,
     STANDARD_ERRORS,
+    Drift,
     Excess,
     Sizes,
     Test,
@@ -47,11 +49,8 @@ class _Errors:
     values: Both
 
 
-def measure(captured: Both, exact: Both, plain: Tensor, unit: float, tiny: float, drifting: bool = False) -> Sizes:
-    """`plain` was computed from the right side's inputs. Below `tiny`, the dtype's values are evenly spaced.
-
-    `drifting` says that the replay's inputs are not all the sides' own.
-    """
+def measure(captured: Both, exact: Both, plain: Tensor, unit: float, tiny: float, drift: Drift = "none") -> Sizes:
+    """`plain` was computed from the right side's inputs. Below `tiny`, the dtype's values are evenly spaced."""
     if not (exact[0].is_floating_point() or exact[0].is_complex()):
         wrong = int(torch.equal(captured[0], exact[0]))
         return Sizes() if torch.equal(*captured) else Sizes(excess=Excess(test="integer", side=wrong))
@@ -65,7 +64,7 @@ def measure(captured: Both, exact: Both, plain: Tensor, unit: float, tiny: float
     tokens = _distinct((tensors[0], tensors[1]))
     if len(tokens) < len(tensors[0]):
         tensors = [tensor[tokens] for tensor in tensors]
-    return _judge(_scaled(tensors, unit, tiny), tokens, unit, torch.equal(tensors[0], tensors[1]), drifting)
+    return _judge(_scaled(tensors, unit, tiny), tokens, unit, torch.equal(tensors[0], tensors[1]), drift)
 
 
 def _matrix(tensor: Tensor) -> Tensor:
@@ -136,13 +135,15 @@ def _allowance(plain: Tensor) -> Tensor:
     return needed.maximum(nearby).clamp(min=max(float(needed.median()), 1.0))
 
 
-def _judge(errors: _Errors, tokens: Tensor, unit: float, alike: bool, drifting: bool) -> Sizes:
+def _judge(errors: _Errors, tokens: Tensor, unit: float, alike: bool, drift: Drift) -> Sizes:
     own = [_rms(one) for one in errors.sides]
     allowance = _allowance(errors.plain)
     left, right, plain = (one / allowance for one in (*errors.sides, errors.plain))
     values = errors.values[0] / allowance, errors.values[1] / allowance
     slope, slope_limit, slope_side = _bias((left, right), plain, values)
-    if drifting:
+    if drift == "own":
+        slope_limit += SHARED_DRIFT * max(_rms(errors.plain), min(own))
+    elif drift == "mixed":
         slope_limit += DRIFT_SLOPE * max(_rms(errors.plain) - FLOOR, 0.0)
 
     limit = OVERALL_LIMIT * (1 + 2.5 / math.sqrt(left.numel()))
