@@ -16,7 +16,7 @@ from paritycheck import compare
 from paritycheck.dump.budget import Budget
 from paritycheck.hooks.capture.sample import MOST_LATENTS
 from paritycheck.replay.forward.replayer import Replayer
-from tests.replay.kernels import USUAL, change_output, gain, patch
+from tests.replay.kernels import USUAL, change_output, gain
 from tests.replay.lab import Lab, plain_cfg
 from tests.replay.test_rounding import BLOCK, MODULES, UNFUSED, WORST
 from tests.support import ROOT, cli
@@ -150,7 +150,10 @@ def test_a_fault_in_tokens_that_were_not_kept_is_found_by_their_norms(tmp_path):
 def test_the_output_has_drifted_and_a_fault_of_its_own_still_shows(tmp_path):
     lab = Lab(*WORST, seed=15, outliers=True)
     assert lab.judge(tmp_path / "clean").verdict == "equivalent"
-    patch(lab.rollout.dit, lambda dit, **given: [(type(dit).forward(dit, **given)[0].float() * 1.01).bfloat16()])
+    einsum = torch.einsum
+    # The DiT's own forward puts its patches together with it.
+    faulty = mock.patch("torch.einsum", lambda *args: (einsum(*args).float() * 1.01).bfloat16())
+    lab.rollout.before, lab.train.before = (lambda *_: faulty.start()), (lambda *_: faulty.stop())
     assert [finding.site for finding in lab.judge(tmp_path / "faulty").standing] == ["output"]
 
 

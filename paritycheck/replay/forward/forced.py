@@ -129,8 +129,9 @@ class Forcing:
             return None
         unit = self._unit(point, computed[2])
         reading = self._reading(stop, site, self._measure(kept, computed, unit))
-        is_leaf = self.entered_last and not stop.entering
-        if is_leaf and reading.kind.endswith("Norm") and kept.norms is not None and kept.grid is not None:
+        # Behind a fault, the tokens that were not kept have moved by more than drift.
+        is_norm = self.entered_last and not stop.entering and reading.kind.endswith("Norm")
+        if is_norm and not self.loose_fault and kept.norms is not None and kept.grid is not None:
             reading = replace(reading, sizes=with_gain(reading.sizes, kept.norms, computed, kept.grid, unit))
         given = [] if stop.entering else self.open[-1].given
         if (quantized := self.quantizing.explain(stop.path, given, kept, computed, reading.sizes)) is not None:
@@ -147,7 +148,7 @@ class Forcing:
                 self.segment.suspect or reading,
                 skipped=self._skipped(stop, point, excess.side) if excess else None,
                 rounded_scalar=self.segment.rounded_scalar,
-                knock_on=self._may_be_knock_on(stop, reading, excess),
+                knock_on=self._may_be_knock_on(stop, kept, reading, excess),
             )
             if excess and kept.places is not None:
                 self.loose_fault = max(self.loose_fault, excess.size or np.inf)
@@ -164,8 +165,7 @@ class Forcing:
         left, right = (one.to(computed[0].dtype) for one in kept.values)
         tiny = max(torch.finfo(one.dtype).tiny if one.is_floating_point() else 0.0 for one in kept.values)
         ours, theirs, plain = map(kept.cut, computed)
-        # A large tensor that was kept whole, such as the DiT's output, is mostly of tokens that were not.
-        drift: Drift = "own" if kept.places is None and left.numel() > WHOLE else "mixed"
+        drift: Drift = "own" if _has_unforced_tokens(kept) else "mixed"
         sizes = measure((left, right), (ours, theirs), plain, unit, tiny, drift if self.drifting else "none")
         if excess := sizes.excess:
             sizes = replace(sizes, excess=replace(excess, index=kept.index_of(excess.test, excess.index)))
@@ -173,12 +173,12 @@ class Forcing:
             return sizes
         return with_norms(sizes, kept.norms, computed, kept.grid, unit)
 
-    def _may_be_knock_on(self, stop: Stop, reading: Reading, excess: Excess | None) -> bool:
+    def _may_be_knock_on(self, stop: Stop, kept: Kept, reading: Reading, excess: Excess | None) -> bool:
         """Whether an earlier fault, in tokens that were not forced, can be all that shows here."""
         if not self.loose_fault or excess is None or excess.test in ("norm", "finite"):
             return bool(self.loose_fault)
         is_leaf = self.entered_last and not stop.entering and bool(self.open[-1].points)
-        by_token = is_leaf and not any(word in reading.kind for word in _MIXING)
+        by_token = is_leaf and not (_has_unforced_tokens(kept) or any(word in reading.kind for word in _MIXING))
         return not by_token and excess.size <= _KNOCK_ON * self.loose_fault
 
     def _unit(self, point: Point, plain: Tensor) -> float:
@@ -217,6 +217,11 @@ class Forcing:
             if unit and any(taken.digest in before for _, taken in unit.left.arguments.values()):
                 return path
         return None
+
+
+def _has_unforced_tokens(kept: Kept) -> bool:
+    """A large tensor that was kept whole, such as the DiT's output, is mostly of tokens that others did not keep."""
+    return kept.places is None and kept.values[0].numel() > WHOLE
 
 
 def _kind(tensor: Tensor) -> tuple[bool, bool, bool]:

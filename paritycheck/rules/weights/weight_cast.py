@@ -26,6 +26,9 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         values = load_both((held[0].tensor, held[1].tensor))
         if values is None or (relation := relate(*values)) is None:
             return None
+    # A multiple of an adapter's factor is another scale or another version, and no cast.
+    if name in FACTORS and relation.kind == "rescaled":
+        return None
     kind = "buffer" if a.buffer else "parameter"
     summary = f"The {kind} {name}: {case.both(short(a.dtype), short(b.dtype))}. {relation.sentence(case.who)}"
     variety, fix = _fix(case, unit.path, a, b, relation)
