@@ -73,7 +73,7 @@ def test_a_stack_that_samples_in_its_own_process_with_an_ema_and_a_second_dit(tm
 
         model, other = sd3().bfloat16(), sd3(lora=False).bfloat16()
         ema = copy.deepcopy(model)
-        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=100)
         for seed in range(2):
             inputs = {name: tensor.bfloat16() for name, tensor in sd3_inputs(seed=seed).items()}
             where = inputs["timestep"], inputs["hidden_states"].float()
@@ -83,6 +83,7 @@ def test_a_stack_that_samples_in_its_own_process_with_an_ema_and_a_second_dit(tm
             with torch.no_grad():
                 ema(**inputs), other(**inputs)
             optimizer.step()
+            optimizer.zero_grad()
         """,
     )
     done = cli("dump", "--out", tmp_path / "dump", "--", sys.executable, path)
@@ -95,7 +96,7 @@ def test_a_stack_that_samples_in_its_own_process_with_an_ema_and_a_second_dit(tm
 
 
 def test_nothing_captured_lists_the_processes_and_their_classes(tmp_path):
-    code = "from tests.hooks.support import *; Toy()(*toy_inputs())"
+    code = "from tests.hooks.support import *; Toy().embed(toy_inputs()[0])"
     done = cli("dump", "--out", tmp_path / "dump", "--", sys.executable, "-c", code)
     assert done.returncode == 2
     assert all(text in done.stderr for text in ("nothing was captured", "pid ", "tests.hooks.support.Toy", "--model"))
