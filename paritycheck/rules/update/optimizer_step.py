@@ -47,6 +47,14 @@ def _uphill(case: Case, job: Job) -> Iterator[Entry]:
         )
 
 
+def _of_a_faint_gradient(kind: str, summary: str, fix: str, updates: int) -> Entry:
+    """Many faults of the loss leave little gradient, and so may one update's rewards."""
+    if updates > 1:
+        return replace(proven(RULE, UPDATE_SITE, kind, summary, fix), is_consequence=True)
+    healthy_if = "this update's gradient was unusually small"
+    return replace(suspected(RULE, UPDATE_SITE, kind, summary, healthy_if, fix), is_consequence=True)
+
+
 def _size(case: Case, job: Job) -> Iterator[Entry]:
     largest = upper = eps = 0.0
     for step in (step for update in job.updates for step in update.every_step if step.optimizer.eps is not None):
@@ -60,7 +68,7 @@ def _size(case: Case, job: Job) -> Iterator[Entry]:
     if 0 < upper < _SMALLEST:
         summary = f"Adam's steps are {upper:.1g} of the learning rate, where they should be near it."
         fix = f"If the gradient lies far below eps ({eps:g}), scale the loss up or lower eps. Check a restored state."
-        yield replace(proven(RULE, UPDATE_SITE, "small", summary, fix), is_consequence=True)
+        yield _of_a_faint_gradient("small", summary, fix, len(job.updates))
     elif largest > _LARGEST:
         summary = f"Adam's steps reach {largest:.0f} times the learning rate, which its own moments cannot give."
         fix = "Check the weight decay, and that a restored state has both moments, each for its own weight."
@@ -73,11 +81,7 @@ def _decay(case: Case, job: Job) -> Iterator[Entry]:
     if shares and min(shares) > _MOST_SHRUNK:
         summary = f"Weight decay outweighs the gradient: each step shrinks {min(shares):.0%} of the elements, or more."
         fix = "Use AdamW, which keeps the decay out of the gradient; lower the decay; and check the loss's scale."
-        if len(shares) > 1:
-            entry = proven(RULE, UPDATE_SITE, "decay", summary, fix)
-        else:
-            entry = suspected(RULE, UPDATE_SITE, "decay", summary, "this update's gradient was unusually small", fix)
-        yield replace(entry, is_consequence=True)
+        yield _of_a_faint_gradient("decay", summary, fix, len(shares))
 
 
 def _restarts(case: Case, job: Job) -> Iterator[Entry]:
@@ -96,7 +100,7 @@ RULE = Rule(
     f"steps of Adam or AdamW are all under {_SMALLEST:g} of the learning rate or reach {_LARGEST} times it. So "
     f"it is when every step takes over {_MOST_SHRUNK:.0%} of the elements towards zero, as weight decay does. An "
     f"optimizer whose state is empty before {_FEWEST_RESTARTS} or more updates gets a warning.",
-    healthy="An optimizer with `maximize=True` goes along its gradient.",
+    healthy="An optimizer with `maximize=True` goes along its gradient. A single small step gets a warning.",
     fix="Step once for each gradient, keep the gradient well above eps, and keep the optimizer's state.",
     checks=tuple(map(for_each_job, (_twice, _uphill, _size, _decay, _restarts))),
     rank=65,
