@@ -40,8 +40,10 @@ def test_a_built_in_recipe_meets_its_standard(bench, standards, family, dtype):
         assert result.tensors.bit_exact == result.tensors.compared >= 500
         assert any("attn" in site.site for site in result.sites)
         if dtype == "bf16":
-            first = running.compare(*FIRST_ROLLOUT, "autocast=true", "policy.latents=fp32").findings[0]
-            assert (first.cause, first.site) == ("input-cast", "input.hidden_states")
+            # Autocast rounds the latent in the first layer, as the engine did before its call.
+            uncast = running.compare(*FIRST_ROLLOUT, "autocast=true", "policy.latents=fp32")
+            assert "input-cast" not in {finding.cause for finding in uncast.findings}
+            assert any("input.hidden_states" in note and "in other forms" in note for note in uncast.notes)
 
 
 @pytest.mark.extended

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.engine
 
 CLI = [sys.executable, str(Path(__file__).parents[2] / "cli.py")]
 SMALL = ("rollout.prompts=a cube", "rollout.steps=4", "rollout.sde_steps=1", "train.ranks=1")
-MISALIGNED = ("policy.latents=none", "policy.cond=default", "policy.timestep=default", "lora.sync=merge")
+MISALIGNED = ("policy.latents=bf16", "policy.cond=bf16", "policy.timestep=default", "lora.sync=merge")
 
 
 def cli(*arguments):
@@ -93,7 +93,7 @@ def test_a_second_run_meets_the_standard_of_the_first(fp16):
     ("overrides", "cause", "site"),
     [
         (("policy.timestep=default", "rollout.count=1"), "input-cast", "input.timestep"),
-        (("policy.latents=none", "rollout.count=1"), "input-cast", "input.hidden_states"),
+        (("policy.latents=bf16", "rollout.count=1"), "input-cast", "input.hidden_states"),
         (("lora.sync=merge",), "lora-merge", "transformer_blocks.0.attn.to_q"),
     ],
     ids=["timestep", "latents", "merge"],

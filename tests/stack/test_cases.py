@@ -11,8 +11,6 @@ OPTIONS = ["--values", "all", "--tap", "sde:sde_step_with_logprob"]
 # The first finding's cause and site. None stands for a site that depends on the CPU, or that is the whole model.
 CASES = {
     "TimestepCast": ("input-cast", "input.timestep"),
-    "LatentsUncast": ("input-cast", "input.hidden_states"),
-    "CondCast": ("input-cast", "input.encoder_hidden_states"),
     "ExtraPadding": ("padding", "input.encoder_hidden_states"),
     "BufferCast": ("weight-cast", "pos_embed"),
     "OtherPrecision": ("compute-dtype", None),
@@ -24,6 +22,8 @@ CASES = {
     "merge": ("lora-merge", "transformer_blocks.0.attn.to_q"),
     "off": ("lora-missing", "transformer_blocks.0.attn.to_q"),
 }
+# Autocast makes the same cast in the first layer that takes the input.
+HARMLESS = {"LatentsUncast": "input.hidden_states", "CondCast": "input.encoder_hidden_states"}
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def run(work, dump_python, tmp_path_factory):
     dumps = tmp_path_factory.mktemp("cases")
     dump_python(dumps / "rollout", OPTIONS, "rollout.py", work, "off", "dynamic", "merge")
     torchrun = ["-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    launch = [*torchrun, f"--master-port={free_port()}", "train_cases.py", work, "clean", *CASES]
+    launch = [*torchrun, f"--master-port={free_port()}", "train_cases.py", work, "clean", *CASES, *HARMLESS]
     printed = dump_python(dumps / "train", OPTIONS, *launch)
     return dumps, [line for line in printed.splitlines() if "step means" in line]
 
@@ -54,3 +54,11 @@ def test_a_fault_is_the_first_finding(run, case):
     assert result.verdict == "mismatch"
     assert result.findings[0].cause == cause
     assert site in (None, result.findings[0].site)
+
+
+@pytest.mark.parametrize("case", HARMLESS)
+def test_a_cast_that_changes_no_later_bit_is_only_noted(run, case):
+    dumps, lines = run
+    result = paritycheck.compare(dumps / "rollout", dumps / "train" / case)
+    assert "8/8" in lines[2 + [*CASES, *HARMLESS].index(case)]
+    assert result.verdict == "parity" and any(HARMLESS[case] in note for note in result.notes)
