@@ -132,8 +132,11 @@ def test_a_vit_with_eager_attention(tmp_path, pretrained, dtype):
     attentions = [path for path, module in modules.items() if hasattr(module, "scaling")]
     linears = [path for path, module in modules.items() if isinstance(module, torch.nn.Linear)]
     modules[attention_path := attentions[len(attentions) // 2]].scaling *= 1.05
+    found = compare(run_both(tmp_path / "one", train, rollout, inputs), accept="rounding").standing
+    assert [finding.site for finding in found] == [attention_path]
+    # With a few tokens, a fault in attention may pass for the effect of an earlier one.
     gain(linears[3])(rollout)
-    found = compare(run_both(tmp_path / "faulty", train, rollout, inputs), accept="rounding").findings
+    found = compare(run_both(tmp_path / "two", train, rollout, inputs, values="all"), accept="rounding").findings
     assert [finding.site for finding in found if not finding.accepted] == [linears[3], attention_path]
 
 
