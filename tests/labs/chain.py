@@ -116,7 +116,7 @@ _CHOICES = [
     (["resumed"], ["detached-term", "reference"]),
     (["clip", "clip-value", "averaged", "buffer", "zero-first", "zero-kept", "probe"], ["accumulation", "no-gradient"]),
     (["scaler"], ["no-gradient"]),
-    (["sgd", "lookahead"], ["optimizer-step", "unheld-weights", "overwritten", "stuck-average", "accumulation"]),
+    (["foreach", "lookahead"], ["optimizer-step", "unheld-weights", "overwritten", "stuck-average", "accumulation"]),
     (["closure"], ["optimizer-step", "overwritten"]),
     (
         ["fused", "foreach groups", "two-optimizers", "masters"],
