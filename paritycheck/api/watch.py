@@ -12,7 +12,8 @@ from typing_extensions import Unpack
 from paritycheck.api.request import Request, resolve
 from paritycheck.dump.contents import is_dump
 from paritycheck.dump.ending import outcome
-from paritycheck.dump.reader import Folder, Table, marked_gaps, open_folder
+from paritycheck.dump.opened import Folder, Table
+from paritycheck.dump.reader import marked_gaps, open_folder
 from paritycheck.dump.schema import PAIRED_MARKER, VERDICTS_FILE
 from paritycheck.dump.windows import Part, Survey, by_window, drop
 from paritycheck.errors import InputError

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from paritycheck.dump.engines import silent_engines
 from paritycheck.dump.hook_points import lookalike_advice, silent_steps
-from paritycheck.dump.reader import Dump
+from paritycheck.dump.opened import Dump
 from paritycheck.hooks.boot.settings import Settings
 from paritycheck.private import shell_line
 from paritycheck.run.objective import objective_of

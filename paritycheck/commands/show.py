@@ -17,7 +17,7 @@ from paritycheck.report.tables import table_lines
 from paritycheck.report.text import printable
 
 if TYPE_CHECKING:
-    from paritycheck.dump.reader import Dump, Event
+    from paritycheck.dump.opened import Dump, Event
 
 _BRIEF = 12
 

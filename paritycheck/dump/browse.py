@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from paritycheck.dump.reader import Dump, Event, Stored, open_dump
+from paritycheck.dump.opened import Dump, Event, Stored
+from paritycheck.dump.reader import open_dump
 from paritycheck.dump.schema import Weight
 from paritycheck.dump.sites import is_step
 from paritycheck.errors import InputError

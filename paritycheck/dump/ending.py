@@ -17,7 +17,7 @@ from paritycheck.dump import schema
 from paritycheck.dump.contents import RECORD_NAME
 from paritycheck.dump.living import living
 from paritycheck.dump.loss import read_loss
-from paritycheck.dump.reader import Dump, Folder
+from paritycheck.dump.opened import Dump, Folder
 from paritycheck.dump.schema import DROPPING, Ending, Process
 from paritycheck.files import write_whole
 

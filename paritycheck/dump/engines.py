@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from paritycheck.dump.reader import Dump, Folder
+    from paritycheck.dump.opened import Dump, Folder
     from paritycheck.dump.schema import Layout
 
 SGLANG, VLLM_OMNI = "sglang", "vllm-omni"

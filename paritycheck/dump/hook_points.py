@@ -3,7 +3,8 @@
 import msgspec
 from msgspec import Struct
 
-from paritycheck.dump.reader import Folder, damaged
+from paritycheck.dump.opened import Folder
+from paritycheck.dump.small_files import damaged
 
 # A line of JSON for each time that it changed; the last one counts.
 HOOK_POINTS_FILE = "hook-points.jsonl"

@@ -12,8 +12,9 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from paritycheck.dump.fingerprints import digest
-from paritycheck.dump.reader import Folder, damaged
+from paritycheck.dump.opened import Folder
 from paritycheck.dump.schema import MAX_JSON_BYTES, Count, Hex, Shape
+from paritycheck.dump.small_files import damaged
 
 # The elements kept of each row of a residual, and watched in each weight.
 SAMPLED = 1024

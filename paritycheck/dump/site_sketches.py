@@ -5,8 +5,9 @@ from functools import lru_cache
 import numpy as np
 
 from paritycheck.dump.fingerprints import digest
-from paritycheck.dump.reader import Event, Table, damaged
+from paritycheck.dump.opened import Event, Table
 from paritycheck.dump.schema import SITE_SKETCHES
+from paritycheck.dump.small_files import damaged
 from paritycheck.dump.tensor_file import open_file
 from paritycheck.dump.tokens import ITEM_SIZES, SKETCH_ELEMENTS, sketch_bytes
 from paritycheck.numerics.dtypes import DTYPES

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from paritycheck.dump.hook_points import hook_points
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.dump.schema import RECIPE_FILE
 from paritycheck.dump.sites import is_output
 from paritycheck.measure.judgement import Judgement, judge

@@ -13,7 +13,7 @@ from itertools import product
 import numpy as np
 
 from paritycheck.dump.loss import sampled_positions
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.loss.samples import ResidualRow, Sample
 from paritycheck.model.parts import parts_of

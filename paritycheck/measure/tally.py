@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.distances import combine, measure
 from paritycheck.pairing.sites.groups import Group

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from paritycheck.dump.loss import sampled_positions
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.dump.sites import DRAWN, GUIDED, LOG_PROB, MEAN, NEXT, OUTPUT, SAMPLE, STD
 from paritycheck.model.parts import Part, generated_part, squeezed
 from paritycheck.numerics.dtypes import cast, widen

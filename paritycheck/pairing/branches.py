@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.pairing.samples import RowsByCall
 from paritycheck.run.rows import Class, DumpRow, Pair
 

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from paritycheck.dump.fingerprints import as_bytes, digest_array, row_keys
-from paritycheck.dump.reader import Event, Stored, Table
+from paritycheck.dump.opened import Event, Stored, Table
 from paritycheck.dump.schema import Slot
 from paritycheck.dump.sites import is_output
 from paritycheck.model.parts import squeezed

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paritycheck.dump.fingerprints import SKETCH_SIZE
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.numerics.casts import overlap, relate, relative_distance
 from paritycheck.numerics.dtypes import cast, same_bits, widen
 from paritycheck.pairing.shared_ends import SharedEnds

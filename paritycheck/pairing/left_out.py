@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from paritycheck.dump.fingerprints import key_fraction
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.run.rows import DumpRow
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.pairing.branches import branch_groups, missing_branches
 from paritycheck.pairing.index import Index, Match, latest_before
 from paritycheck.pairing.left_out import LeftOut, cut_after

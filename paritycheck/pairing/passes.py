@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache, partial
 
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.run.dispositions import Disposition
 from paritycheck.run.updates import other_parameters
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.dump.sites import OUTPUT
 from paritycheck.pairing.timeline import Timeline, leeway
 from paritycheck.run.rows import Class, DumpRow, Pair, time_of

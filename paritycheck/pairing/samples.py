@@ -11,7 +11,7 @@ from operator import attrgetter
 import numpy as np
 
 from paritycheck.dump.fingerprints import digest_array, row_keys, sketch
-from paritycheck.dump.reader import Event, Stored, Table
+from paritycheck.dump.opened import Event, Stored, Table
 from paritycheck.dump.sites import DRAWN, GUIDED, NEXT, OUTPUT, SAMPLE
 from paritycheck.model.parts import Part, generated, parts_of
 from paritycheck.numerics.dtypes import cast

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.pairing.conventions import translate
 from paritycheck.pairing.left_out import LeftOut
 from paritycheck.pairing.partners import Partners, SideRows, pair_repeat, pair_training

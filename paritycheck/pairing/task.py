@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paritycheck.dump.engines import silent_engines
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.errors import InputError
 from paritycheck.pairing.nft.alone import trainer_alone
 from paritycheck.run.rows import rows_of

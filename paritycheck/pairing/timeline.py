@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Literal
 
-from paritycheck.dump.reader import Folder
+from paritycheck.dump.opened import Folder
 from paritycheck.run.rows import Pair
 from paritycheck.run.updates import update_times
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from paritycheck.dump.reader import Dump
+from paritycheck.dump.opened import Dump
 from paritycheck.measure.case import Case
 from paritycheck.private import shell_line
 from paritycheck.result.entry import Entry, doubt

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from paritycheck.dump import sites
-from paritycheck.dump.reader import Dump, Table
+from paritycheck.dump.opened import Dump, Table
 from paritycheck.dump.tokens import ITEM_SIZES
 from paritycheck.errors import InputError
 from paritycheck.measure.limits import unit_of

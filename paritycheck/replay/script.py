@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paritycheck.dump import sites
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.dump.schema import Layout, Module
 from paritycheck.measure.dtypes import compute_dtype
 from paritycheck.measure.modules.views import Half, View

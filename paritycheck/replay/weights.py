@@ -8,7 +8,7 @@ import numpy as np
 
 from paritycheck.dump.checkpoint import Checkpoint, Saved, as_loaded, files_in, saved_in
 from paritycheck.dump.fingerprints import digest_array
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.errors import InputError
 from paritycheck.foreign.pt import read_pt
 from paritycheck.replay.doubts import NotReplayable

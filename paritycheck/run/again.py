@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
-from paritycheck.dump.reader import Dump
+from paritycheck.dump.opened import Dump
 from paritycheck.dump.schema import RECIPE_FILE
 from paritycheck.private import ARGUMENTS, shell_line
 

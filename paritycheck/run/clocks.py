@@ -14,7 +14,7 @@ from statistics import median_low
 
 import numpy as np
 
-from paritycheck.dump.reader import Clock, Event, Folder
+from paritycheck.dump.opened import Clock, Event, Folder
 from paritycheck.run.ranks import merge_engine_ranks, merge_sequence_ranks
 from paritycheck.run.rows import DumpRow, rows_of
 from paritycheck.run.samplers import trains

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from paritycheck.dump.loss import Backward, LossFiles, Trained, Update
-from paritycheck.dump.reader import Folder
+from paritycheck.dump.opened import Folder
 
 
 @dataclass(frozen=True)

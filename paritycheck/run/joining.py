@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from paritycheck.dump.fingerprints import as_bytes, digest_array
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.dtypes import cast, widen
 

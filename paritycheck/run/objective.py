@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from paritycheck.dump.loss import read_loss
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.dump.sites import NEXT
 from paritycheck.run.rows import rows_of
 

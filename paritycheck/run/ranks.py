@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from paritycheck.dump.fingerprints import as_bytes, sketch
-from paritycheck.dump.reader import Dump, Event, Folder, Stored, Table
+from paritycheck.dump.opened import Dump, Event, Folder, Stored, Table
 from paritycheck.dump.schema import Slot
 from paritycheck.dump.sites import (
     OUTPUT,

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from paritycheck.dump.fingerprints import row_keys
-from paritycheck.dump.reader import Event, Stored, Table
+from paritycheck.dump.opened import Event, Stored, Table
 from paritycheck.dump.schema import Record
 from paritycheck.model.view import ModelView
 from paritycheck.numerics.casts import relate

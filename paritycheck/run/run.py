@@ -6,7 +6,7 @@ from functools import cached_property
 
 from paritycheck.dump.ending import TrainerEnd, trainer_ends
 from paritycheck.dump.engines import silent_engines
-from paritycheck.dump.reader import Dump
+from paritycheck.dump.opened import Dump
 from paritycheck.result.standards import Point
 from paritycheck.run.ranks import missing_ranks
 from paritycheck.run.sides import Sides

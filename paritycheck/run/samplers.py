@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.run.neighbours import direction_of
 from paritycheck.run.objective import Objective, idle_steps, objective_of
 from paritycheck.run.rows import DumpRow, rows_of, same_latent

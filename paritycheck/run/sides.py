@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from paritycheck.dump.engines import engine_of, engines_started
-from paritycheck.dump.reader import Dump, Event
+from paritycheck.dump.opened import Dump, Event
 from paritycheck.dump.schema import Side
 from paritycheck.run.clocks import Clocks
 from paritycheck.run.dispositions import Disposition

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from msgspec.structs import replace
 
-from paritycheck.dump.reader import Dump, Event, Folder, Table
+from paritycheck.dump.opened import Dump, Event, Folder, Table
 from paritycheck.run.neighbours import direction_of
 from paritycheck.run.rows import DumpRow, rows_of, timesteps_of
 

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from paritycheck.dump.reader import Folder
+from paritycheck.dump.opened import Folder
 
 
 def update_times(folder: Folder, instance: int) -> list[int]:

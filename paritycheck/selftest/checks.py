@@ -19,7 +19,8 @@ from torch import Tensor
 
 from paritycheck.api.compare import compare
 from paritycheck.dump.fingerprints import digest_array
-from paritycheck.dump.reader import Stored, open_dump
+from paritycheck.dump.opened import Stored
+from paritycheck.dump.reader import open_dump
 from paritycheck.dump.tokens import grouped, kept_tokens
 from paritycheck.errors import InputError
 from paritycheck.hooks.attach import attach, detach

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from paritycheck.dump.reader import Event, Folder, Stored, Table
+from paritycheck.dump.opened import Event, Folder, Stored, Table
 from paritycheck.dump.schema import FROM_NUMBER, Side
 from paritycheck.dump.sites import TIMESTEP
 from paritycheck.numerics.dtypes import widen

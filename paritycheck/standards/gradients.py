@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from xxhash import xxh3_64_intdigest
 
 from paritycheck.dump.loss import read_loss
-from paritycheck.dump.reader import Dump
+from paritycheck.dump.opened import Dump
 from paritycheck.run.jobs import JobUpdate, jobs_of
 
 # "<digest> <norm>", by "update <number>".

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.dump.schema import Side
 from paritycheck.numerics.dtypes import short
 from paritycheck.result import PASSES, Facts, Verdict

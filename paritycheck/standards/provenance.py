@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.dump.schema import RECIPE_FILE, Side
 from paritycheck.standards.format import Provenance, redacted
 from paritycheck.textfiles import read_toml

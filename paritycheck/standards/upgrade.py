@@ -10,7 +10,7 @@ from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
-from paritycheck.dump.reader import Event, Table
+from paritycheck.dump.opened import Event, Table
 from paritycheck.dump.schema import Side
 from paritycheck.dump.sites import argument_name, step_site
 from paritycheck.run.run import Run

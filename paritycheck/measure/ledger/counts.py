@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.pairing.stage import Pairing
 from paritycheck.result import LedgerEntry
 from paritycheck.run.dispositions import Disposition

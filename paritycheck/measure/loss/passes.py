@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from paritycheck.dump.loss import Backward, Ratio
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.loss.placing import placings
 from paritycheck.run.jobs import Job

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from paritycheck.dump.fingerprints import row_keys
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 
 # A call's record, and a position in its batch.
 Place = tuple[int, int]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from paritycheck.dump.loss import Backward
-from paritycheck.dump.reader import Folder
+from paritycheck.dump.opened import Folder
 from paritycheck.measure.judgement import Judgement
 from paritycheck.measure.loss.errors import outputs_are_equal
 from paritycheck.measure.loss.samples import Reader, Sample

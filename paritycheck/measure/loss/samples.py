@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from paritycheck.dump.loss import Ratio, Residual
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.judgement import Judgement
 from paritycheck.measure.limits import roundoff

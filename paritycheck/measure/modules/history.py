@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.dump.schema import Weight
 from paritycheck.measure.modules.weights import same_source
 from paritycheck.run.rows import DumpRow

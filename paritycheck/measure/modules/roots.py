@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.dump.sites import (
     OUTPUT,
     is_input,

@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from paritycheck.dump.fingerprints import digest_array
-from paritycheck.dump.reader import Folder, Stored
+from paritycheck.dump.opened import Folder, Stored
 from paritycheck.dump.schema import Module, Slot, Weight
 from paritycheck.dump.sites import (
     parent_of,

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from paritycheck.dump.reader import Table
+from paritycheck.dump.opened import Table
 from paritycheck.dump.schema import Weight
 from paritycheck.measure.limits import rounding_level
 from paritycheck.measure.modules.adapters import FACTORS, applies, is_bound, state_of, update, weight_values

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from paritycheck.dump.engines import engine_of
-from paritycheck.dump.reader import Event, Stored
+from paritycheck.dump.opened import Event, Stored
 from paritycheck.dump.schema import Slot
 from paritycheck.dump.sites import (
     argument_site,

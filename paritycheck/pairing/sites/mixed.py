@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.run.rows import Pair, rows_of
 
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from paritycheck.dump.reader import Stored, Table
+from paritycheck.dump.opened import Stored, Table
 from paritycheck.dump.schema import Layout, Slot
 from paritycheck.dump.sites import (
     OUTPUT,

@@ -1,6 +1,6 @@
 """Tables, such as RoPE's, that the recorder cut into rows because their length happened to equal the batch size."""
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.dump.schema import Layout, Slot
 from paritycheck.run.rows import Pair
 

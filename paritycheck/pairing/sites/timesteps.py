@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.model.units import Unit, nearest_unit
 from paritycheck.numerics.casts import relative_distance
 from paritycheck.numerics.dtypes import epsilon, same_bits

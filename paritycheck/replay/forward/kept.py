@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.dump.tokens import Grid, Tokens, grouped, kept_tokens
 from paritycheck.replay.script import ValuesMissing
 

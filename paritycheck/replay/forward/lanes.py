@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from paritycheck.dump import sites
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.hooks.tensors.nested import named_tensors
 from paritycheck.hooks.tensors.signature import forward_signature
 from paritycheck.numerics.devices import Product

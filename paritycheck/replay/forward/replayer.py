@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paritycheck import private
 from paritycheck.dump import sites
-from paritycheck.dump.reader import Stored
+from paritycheck.dump.opened import Stored
 from paritycheck.dump.tokens import sketched_elements
 from paritycheck.errors import InputError
 from paritycheck.model.roles import are_offsets

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from paritycheck.dump.reader import Dump
+from paritycheck.dump.opened import Dump
 from paritycheck.dump.sites import DRAWN, NEXT
 from paritycheck.measure.case import Case
 from paritycheck.pairing.implementations import differ, families_on

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from paritycheck.dump.engines import engine_of
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.dump.sites import member_site
 from paritycheck.measure.case import Case
 from paritycheck.result.entry import Entry, doubt

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 
-from paritycheck.dump.reader import Table
+from paritycheck.dump.opened import Table
 from paritycheck.dump.sites import lies_in, parent_of
 from paritycheck.measure.case import Case
 from paritycheck.measure.modules.symptoms import ModuleWeights, Symptom

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.measure.case import Case
 from paritycheck.measure.loss.passes import Turn, weights_of
 from paritycheck.result.entry import Entry

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.case import Case
 from paritycheck.measure.modules.history import earlier_versions, weight_at, when

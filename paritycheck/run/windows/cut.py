@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from paritycheck.dump.reader import Dump, Folder
+from paritycheck.dump.opened import Dump, Folder
 from paritycheck.dump.schema import VERDICTS_FILE
 from paritycheck.dump.windows import Part, by_window
 from paritycheck.errors import InputError

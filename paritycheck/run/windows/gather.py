@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paritycheck.dump.fingerprints import key_fraction, row_keys
-from paritycheck.dump.reader import Dump, Event, Folder
+from paritycheck.dump.opened import Dump, Event, Folder
 from paritycheck.dump.windows import Part
 from paritycheck.run.objective import objective_of
 from paritycheck.run.run import Run

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from paritycheck.dump.fingerprints import row_keys
-from paritycheck.dump.reader import Event
+from paritycheck.dump.opened import Event
 from paritycheck.result import Result
 from paritycheck.result.windows import Onset, Outcome, WindowVerdict
 from paritycheck.run.windows.gather import Gathered

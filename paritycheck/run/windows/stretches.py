@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from paritycheck.dump.fingerprints import row_keys
-from paritycheck.dump.reader import Event, Folder
+from paritycheck.dump.opened import Event, Folder
 from paritycheck.dump.windows import Part, by_window
 from paritycheck.run.clocks import Clocks
 from paritycheck.run.ranks import merge_engine_ranks
