@@ -213,14 +213,12 @@ def _goes_on(before: _Visit, visit: _Visit) -> bool:
 
 def _follows(before: _Visit, visit: _Visit) -> bool:
     """False where a latent has nothing of the one before it, as when each is noised afresh."""
-    # The first micro-batch speaks for the others.
-    earlier = {row.position: row for row in before.rows if row.event is before.calls[0]}
-    cosines = [
-        direction_of(row.sketch) @ direction_of(earlier[row.position].sketch)
-        for row in visit.rows
-        if row.event is visit.calls[0] and row.position in earlier and np.isfinite(row.sketch).all()
-    ]
-    return not cosines or float(np.mean(cosines)) > CORRELATED
+    # The first micro-batch speaks for the others. A warm-up at the same timestep may stand before the one it follows.
+    later = {row.position: row for row in visit.rows if row.event is visit.calls[0] and np.isfinite(row.sketch).all()}
+    cosines: dict[Event, list[float]] = defaultdict(list)
+    for row in (row for row in before.rows if row.position in later):
+        cosines[row.event].append(direction_of(row.sketch) @ direction_of(later[row.position].sketch))
+    return not cosines or any(float(np.mean(of_call)) > CORRELATED for of_call in cosines.values())
 
 
 def _made(chain: list[_Visit], first_seen: _FirstSeen, whole: bool) -> list[_Visit]:

@@ -98,5 +98,6 @@ def test_following_the_fix_of_a_fault_in_the_training(cause, tmp_path):
 
 
 def test_no_cause_is_left_out():
-    explaining = {rule.id for rule in rules().values() if rule.explains} - {"ranks-disagree"}
+    # The tests of joining and of the replay plant these two.
+    explaining = {rule.id for rule in rules().values() if rule.explains} - {"ranks-disagree", "quantized"}
     assert {*(cause for cause, *_ in FAULTS.values()), "batch-shape", *PROGRAMS} >= explaining

@@ -192,11 +192,13 @@ def test_a_spent_budget_excuses_no_captured_row(tmp_path, fault):
 @pytest.mark.parametrize(("fault", "same_noise"), [(None, False), (None, True), ("cond_roll", False)])
 def test_a_capped_rollout_excuses_only_what_it_left_out(tmp_path, fault, same_noise):
     options = {"file": str(tmp_path / "trajectories.pt"), "cfg": None, "batches": 8, "same_noise": same_noise}
-    captured(tmp_path / "rollout", loop, "rollout", capture={"budget": 250_000}, **options)
+    captured(tmp_path / "rollout", loop, "rollout", capture={"budget": 1_000_000}, **options)
     captured(tmp_path / "train", loop, "train", fault=fault, when="i>0", **options)
     result = judged(tmp_path / "rollout", tmp_path / "train")
     assert result.verdict == ("mismatch" if fault else "parity")
-    assert 0 < result.rows.paired == result.rows.rollout == 64 - result.rows.left_out < 64
+    assert 0 < result.rows.paired == 64 - result.rows.left_out < 64
+    # With another prompt than the last recorded call's, a row may be the branch that the budget cut off.
+    assert result.rows.rollout - result.rows.paired in ((0, 2) if fault else (0,))
 
 
 # ---- Replicas

@@ -94,6 +94,8 @@ def start(folder, launch, how="none", when="never", where="main"):
             f"{shlex.join(words)} | tee /dev/null",
         ]
     options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    # A test that runs in the background inherits SIGINT as ignored.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(words, env=environment(**extra), **options), out
 
 
