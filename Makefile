@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: setup demo docs lint test test-quick test-extended test-versions bench
+.PHONY: setup demo docs lint test test-capture test-judging test-quick test-extended test-versions bench
 
 setup: $(STAMP)
 
@@ -26,8 +26,17 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Two halves of about equal length run side by side. No costly fixture serves both.
+CAPTURE := $(addprefix tests/, engines hooks install paired safety stack)
+
 test: lint
-	$(BIN)/pytest
+	$(MAKE) --jobs=2 --keep-going --output-sync test-capture test-judging
+
+test-capture: setup
+	$(BIN)/pytest $(CAPTURE)
+
+test-judging: setup
+	$(BIN)/pytest $(addprefix --ignore=, $(CAPTURE))
 
 QUICK := $(addprefix tests/, standards foreign dump report/test_reports.py test_manual.py api/test_request.py \
 	api/test_rules.py commands/test_app.py paired/test_recipes.py loss/test_clipped.py \
