@@ -83,7 +83,7 @@ def _ours(dit: Any, folder: Path, values: Any, calls: int) -> Iterator[None]:
     from paritycheck.dump.reader import open_dump
     from paritycheck.hooks.attach import attach, detach
 
-    attach(dit, folder, values=values, budget="64GiB")
+    attach(dit, folder, values=values, budget=64 << 30)
     yield
     detach()
     dump = open_dump(folder)
