@@ -1,6 +1,5 @@
 """paritycheck compare."""
 
-import atexit
 import gc
 import os
 import shutil
@@ -73,8 +72,6 @@ def _tune_memory() -> None:
     """Settings for a whole process, which `paritycheck.compare` must leave to its caller."""
     # Nearly all that a comparison builds lives to its end, so frequent collections find nothing.
     gc.set_threshold(100_000)
-    # Nor is it worth taking apart when the process exits.
-    atexit.register(gc.freeze)
     # Once glibc has freed a block this large, it stops handing each tensor's buffer back and faulting it in again.
     bytes(16 << 20)
 

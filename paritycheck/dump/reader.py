@@ -16,7 +16,7 @@ from paritycheck.dump.opened import NO_TABLE, Dump, Event, Folder, Table
 from paritycheck.dump.redact import redacted_layout, redacted_process
 from paritycheck.dump.schema import Ending, Layout, Process, Record
 from paritycheck.dump.small_files import damaged, decode, read_lines, read_small
-from paritycheck.dump.tensor_file import read_small_tensors
+from paritycheck.dump.tensor_file import open_file
 from paritycheck.dump.upgrade import without_error_text
 from paritycheck.errors import InputError, too_new
 from paritycheck.progress import Progress, no_progress
@@ -144,15 +144,15 @@ def _read_table(path: Path, layout_id: str) -> Table:
 
 
 def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:
-    metadata, arrays = read_small_tensors(path, ("digests", "sketches"))
-    text = metadata.get("record", "")
+    file = open_file(path)
+    text = file.metadata.get("record", "")
     record = decode(path, text, Record)
     if path.name != schema.record_file(record.seq) or (record.layout is None) != (record.kind == "update"):
         raise damaged(path, "its record does not fit its name or its kind")
-    if len(arrays) < 2:
+    if not {"digests", "sketches"} <= file.items.keys():
         raise damaged(path, "it has no digests")
-    digests, sketches = arrays["digests"], arrays["sketches"]
-    if metadata.get("check") != record_check(text, digests, sketches):
+    digests, sketches = file.read("digests"), file.read("sketches")
+    if file.metadata.get("check") != record_check(text, digests, sketches):
         raise damaged(path, "its record or digests no longer match their checksum")
     if record.layout is not None and record.layout not in tables:
         tables[record.layout] = _read_table(folder.path / schema.layout_file(record.layout), record.layout)

@@ -1,6 +1,5 @@
 """Read safetensors files without the library's numpy reader, which fails on fp8."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,23 +70,8 @@ def open_file(path: Path | str) -> TensorFile:
             header = _ITEMS.decode(file.read(size))
         items = {name: _ITEM.decode(raw) for name, raw in header.items() if name != "__metadata__"}
     except (SafetensorError, OSError, msgspec.DecodeError) as error:
-        raise _not_whole(path, error) from None
+        raise InputError(f"{path}: not a whole safetensors file ({error}). Copy or write it again.") from None
     return TensorFile(path, metadata, items, 8 + size)
-
-
-def read_small_tensors(path: Path, names: Collection[str]) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    """The metadata, and the bytes of those named tensors that the file has. It is opened only once."""
-    try:
-        with safe_open(path, "numpy") as file:
-            found = {name: file.get_tensor(name) for name in {*file.keys()}.intersection(names)}
-            return file.metadata() or {}, {name: each.reshape(-1).view(np.uint8) for name, each in found.items()}
-    # The last two are numpy's answers to a dtype that it lacks.
-    except (SafetensorError, OSError, TypeError, AttributeError) as error:
-        raise _not_whole(path, error) from None
-
-
-def _not_whole(path: Path | str, error: Exception) -> InputError:
-    return InputError(f"{path}: not a whole safetensors file ({error}). Copy or write it again.")
 
 
 def read_span(path: Path | str, offset: int, size: int) -> np.ndarray:

@@ -94,12 +94,7 @@ def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event]
             result.set_aside[row] = passes[row.event]
             continue
         match = rollout.index.match(row)
-        if (
-            match.members is None
-            and match == Match()
-            and row.record.grad
-            and _why_not_paired(row, match, rollout) is None
-        ):
+        if row.record.grad and match == Match() and _why_not_paired(row, match, rollout) is None:
             match = rollout.index.match_in_part(row)
         if (reason := _why_not_paired(row, match, rollout)) or match.members is None:
             if reason is None:
