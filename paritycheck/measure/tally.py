@@ -52,7 +52,9 @@ class Tally:
     def measure(self, site: str, left: np.ndarray, right: np.ndarray) -> None:
         count, difference = self._counts[site], measure(left, right)
         count.difference = difference if count.difference is None else combine(count.difference, difference)
-        self.add_distance(site, left, right)
+        # A norm costs more than all of the above, and one tensor shows the course of the error.
+        if self._counts[site].distance is None:
+            self.add_distance(site, left, right)
 
     def add_distance(self, site: str, left: np.ndarray, right: np.ndarray) -> None:
         if math.isfinite(distance := relative_distance(left, right)):

@@ -139,9 +139,9 @@ def logarithmic(values: Sequence[float]) -> tuple[Callable[[float], float], list
 
 def error_growth(result: Result) -> Plot | None:
     known = [
-        (depth, site.distance or 0.0)
+        (depth, site.distance or (site.difference.max_rel if site.difference else 0.0))
         for depth, site in enumerate(result.sites)
-        if site.distance is not None or site.bit_exact == site.compared
+        if site.distance is not None or site.difference or site.bit_exact == site.compared
     ]
     unknown = len(result.sites) - len(known)
     # A few sizes among many that are missing show no course.
@@ -151,7 +151,9 @@ def error_growth(result: Result) -> Plot | None:
     x, _ = linear([0, len(result.sites) - 1])
     y, y_ticks = logarithmic([error for _, error in worst])
     points = [(x(depth), y(error), f"{result.sites[depth].site}: {error:.2e}") for depth, error in worst]
-    caption = "The norm of the difference over the tensor's norm, in the tokens that were kept, for each site in order."
+    caption = (
+        "The size of the difference over that of the tensor, in the values that were kept, for each site in order."
+    )
     caption += f" {unknown} differing sites have no size." if unknown else ""
     line = Line("relative error", "bad dots" if unknown else "bad", points)
     return Plot("Error along depth", [line], [(4, "first site"), (96, "last site")], y_ticks, caption)

@@ -96,7 +96,7 @@ class Site:
     # (step, compared, bit_exact)
     steps: tuple[tuple[int, int, int], ...] = ()
     difference: Difference | None = None
-    # The norm of left - right over the larger norm, at its most. Inside the DiT it is that of the kept tokens.
+    # The norm of left - right over the larger norm, in a few rows. Inside the DiT it is that of the kept tokens.
     distance: float | None = None
     # Some unequal tensor has other dtypes than `dtypes`.
     mixed_dtypes: bool = False
