@@ -17,6 +17,8 @@ from paritycheck.progress import Progress
 from paritycheck.result import Difference, Site, Tensors
 from paritycheck.run.rows import Pair
 
+# About this many of a tensor's values give its site's distance.
+_ELEMENTS = 2048
 # The pairs whose kept tokens are read for the sites' distances.
 _SAMPLED_PAIRS = 4
 
@@ -52,9 +54,10 @@ class Tally:
     def measure(self, site: str, left: np.ndarray, right: np.ndarray) -> None:
         count, difference = self._counts[site], measure(left, right)
         count.difference = difference if count.difference is None else combine(count.difference, difference)
-        # A norm costs more than all of the above, and one tensor shows the course of the error.
-        if self._counts[site].distance is None:
-            self.add_distance(site, left, right)
+        # A norm costs more than all of the above, and a part of one tensor shows the course of the error.
+        if count.distance is None:
+            stride = left.size // _ELEMENTS | 1
+            self.add_distance(site, left.reshape(-1)[::stride], right.reshape(-1)[::stride])
 
     def add_distance(self, site: str, left: np.ndarray, right: np.ndarray) -> None:
         if math.isfinite(distance := relative_distance(left, right)):
