@@ -105,7 +105,8 @@ def rows_table() -> Table:
         with written("digests", size := (rows, 300, 0, off)) as paths:
             cost = ours(paths, size, repeats=1)
         title = "The same, with a cast latent and every site unequal" if off else f"{rows:,} rows of 300 sites"
-        yield title, f"{cost.seconds:.1f} s", f"{cost.megabytes:,.0f} MB", "60 s, 2,000 MB" * (rows == 100_000)
+        target = f"{60 if off else 8} s, 2,000 MB"
+        yield title, f"{cost.seconds:.1f} s", f"{cost.megabytes:,.0f} MB", target * (rows == 100_000)
 
 
 def scale_table() -> Table:
