@@ -137,7 +137,7 @@ def guidance_scales(samples: Sequence[Sample], rollout: Sequence[DumpRow]) -> tu
 def _guided_step(sample: Sample, later: Sequence[DumpRow]) -> tuple[float, np.ndarray] | None:
     """The trainer's scale, and the log-ratio that each shift of the rollout's scale from it would give."""
     direction = direction_of(sample.pairs[0].right.sketch)
-    latents = {row.latent.digest: row for row in later}.values()
+    latents = {row.latent_digest: row for row in later}.values()
     for following in sorted(latents, key=lambda row: -float(direction_of(row.sketch) @ direction))[
         :_NEXT_LATENTS_TRIED
     ]:

@@ -122,6 +122,6 @@ def missing_branches(
         kind = pair.left.record.optimizer_steps, pair.left.record.grad
         if not is_whole(*kind, pair.members):
             absent = next(row for row in branches[pair.right] if not covers(*kind, number[row]))
-            if absent.latent.digest not in contested:
+            if absent.latent_digest not in contested:
                 missing.append((pair, absent))
     return missing

@@ -103,7 +103,7 @@ def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event]
                 result.set_aside[row] = reason
             # Such a row is reported once, and not a second time as its sample's missing branch.
             if reason is not Disposition.STRAY:
-                contested |= {other.latent.digest for other in match.candidates or (match.members or [])[:1]}
+                contested |= {other.latent_digest for other in match.candidates or (match.members or [])[:1]}
             continue
         if match.members not in outside:
             # Beside a rollout elsewhere, a sampler in the trainer's own process is an evaluation.

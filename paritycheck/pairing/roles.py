@@ -51,7 +51,7 @@ def passes_of(rows: Iterable[DumpRow]) -> list[Passes]:
         own = others.get((row.event.folder, row.key), {})
         latest = max((steps for steps in own if steps <= row.record.optimizer_steps), default=None)
         near = [] if latest is None else own[latest]
-        found.append(Passes(row, [one for one in near if one.latent.digest == row.latent.digest] or near))
+        found.append(Passes(row, [one for one in near if one.latent_digest == row.latent_digest] or near))
     return found
 
 

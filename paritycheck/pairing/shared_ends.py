@@ -33,7 +33,7 @@ class SharedEnds:
     def _by_end(self) -> dict[tuple[int, bytes], list[DumpRow]]:
         """Without the ends that stay the same from step to step, which are the source's."""
         found: dict[tuple[int, bytes], list[DumpRow]] = defaultdict(list)
-        for row in {row.latent.digest: row for row in self._rows}.values():
+        for row in {row.latent_digest: row for row in self._rows}.values():
             for end in _ends(row.latent.load()):
                 found[end].append(row)
         return {end: rows for end, rows in found.items() if len({row.timestep() for row in rows}) == 1}
@@ -42,7 +42,7 @@ class SharedEnds:
         """The digests of the latent inputs that share a range with this row's."""
         ours = row.latent.load()
         return [
-            other.latent.digest
+            other.latent_digest
             for end in _ends(ours)
             for other in self._by_end.get(end, ())
             if ours is not None and (theirs := other.latent.load()) is not None and shared_range(ours, theirs)

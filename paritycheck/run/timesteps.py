@@ -49,8 +49,8 @@ def _steps_in_time(folder: Folder) -> list[tuple[float, float]]:
     # From one trajectory's end to the next one's start is no step, though the two latents can be alike.
     ends = {times[0], times[-1]} if len(times) > 2 else None
     for row, later in pairwise(rows):
-        seen.add(row.latent.digest)
-        if later.latent.digest not in seen and direction_of(row.sketch) @ direction_of(later.sketch) > CORRELATED:
+        seen.add(row.latent_digest)
+        if later.latent_digest not in seen and direction_of(row.sketch) @ direction_of(later.sketch) > CORRELATED:
             before, after = timesteps_of(row), timesteps_of(later)
             if before is not None and after is not None and not np.array_equal(before, after):
                 step = float(before.mean()), float(after.mean())

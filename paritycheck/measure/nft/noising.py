@@ -60,7 +60,7 @@ class Noising:
         self._noised = noised
         # CFG branches have one latent.
         self.sources = list(
-            {(s.row.latent.digest, s.row.record.optimizer_steps): s for s in noised.sources.values()}.values()
+            {(s.row.latent_digest, s.row.record.optimizer_steps): s for s in noised.sources.values()}.values()
         )
         self._pooled = self.sources[:: len(self.sources) // _MOST_POOLED + 1]
 

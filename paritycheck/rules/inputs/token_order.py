@@ -52,7 +52,7 @@ def reordered_latent(case: Case, row: DumpRow) -> Finding | None:
     """Rows pair on their latents, so one that is laid out in another way has no partner."""
     if (ours := row.latent.load()) is None or not is_float(ours.dtype.name):
         return None
-    peers = {other.latent.digest: other for other in case.rows[1] if other.timestep() == row.timestep()}
+    peers = {other.latent_digest: other for other in case.rows[1] if other.timestep() == row.timestep()}
     for other in islice(peers.values(), _MOST_LATENTS):
         theirs = other.latent.load()
         if theirs is not None and _same_numbers(ours, theirs):

@@ -96,7 +96,7 @@ def _copies(case: Case, noises: Sequence[Noise], last_step: Sequence[DumpRow]) -
     else:
         # A solver that draws no noise, as NFT's, has only its starts to tell its samples apart.
         round_of = rounds_of(case.rows[0])
-        ends = Counter((row.event.folder, round_of(row), row.latent.digest, row.cond()) for row in last_step)
+        ends = Counter((row.event.folder, round_of(row), row.latent_digest, row.cond()) for row in last_step)
         each = [count > 1 for count in ends.values()]
     if each and all(each):
         summary = "The samples of each group are one trajectory, drawn several times, so their rewards cannot differ."
