@@ -1,5 +1,6 @@
 """paritycheck compare."""
 
+import atexit
 import gc
 import os
 import shutil
@@ -41,12 +42,12 @@ def compare(
 
     Exits 0 for parity or equivalent, 1 for a mismatch, and 2 when inconclusive or when the input cannot be used.
     """
+    _tune_memory()
     from paritycheck.api.compare import compare
 
     paths = paths or []
     reports = asked_reports(json=json, markdown=markdown, junit=junit, html=html)
     guard_reports(reports, [*paths, *map(Path, filter(None, (metrics, standard, policy.get("config"))))])
-    _tune_memory()
     try:
         with progress() as meter:
             result = compare(
@@ -71,7 +72,9 @@ def compare(
 def _tune_memory() -> None:
     """Settings for a whole process, which `paritycheck.compare` must leave to its caller."""
     # Nearly all that a comparison builds lives to its end, so frequent collections find nothing.
-    gc.set_threshold(100_000)
+    gc.set_threshold(500_000)
+    # Nor need it be freed object by object as the process ends.
+    atexit.register(gc.freeze)
     # Once glibc has freed a block this large, it stops handing each tensor's buffer back and faulting it in again.
     bytes(16 << 20)
 

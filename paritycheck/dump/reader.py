@@ -16,7 +16,7 @@ from paritycheck.dump.opened import NO_TABLE, Dump, Event, Folder, Table
 from paritycheck.dump.redact import redacted_layout, redacted_process
 from paritycheck.dump.schema import Ending, Layout, Process, Record
 from paritycheck.dump.small_files import damaged, decode, read_lines, read_small
-from paritycheck.dump.tensor_file import open_file
+from paritycheck.dump.tensor_file import Pool, open_file
 from paritycheck.dump.upgrade import without_error_text
 from paritycheck.errors import InputError, too_new
 from paritycheck.progress import Progress, no_progress
@@ -96,9 +96,10 @@ def open_folder(path: Path, tables: dict[str, Table], on_record: Callable[[], No
     """`tables` holds the layouts that are read already, by their ids."""
     # The count and the list come first: a process that is still running adds to them only after the file is there.
     count, listed, folder = _count(path), _listed(path / schema.FILES_FILE), Folder(path, read_process(path))
+    pool = Pool()
     for name in sorted(os.listdir(path)):
         if RECORD_NAME.fullmatch(name):
-            folder.events.append(_read_event(folder, path / name, tables))
+            folder.events.append(_read_event(folder, path / name, tables, pool))
             on_record()
         else:
             folder.files.append(name)
@@ -143,7 +144,7 @@ def _read_table(path: Path, layout_id: str) -> Table:
     return Table.of(redacted_layout(upgrade.layout(layout)))
 
 
-def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:
+def _read_event(folder: Folder, path: Path, tables: dict[str, Table], pool: Pool) -> Event:
     file = open_file(path)
     text = file.metadata.get("record", "")
     record = decode(path, text, Record)
@@ -151,7 +152,7 @@ def _read_event(folder: Folder, path: Path, tables: dict[str, Table]) -> Event:
         raise damaged(path, "its record does not fit its name or its kind")
     if not {"digests", "sketches"} <= file.items.keys():
         raise damaged(path, "it has no digests")
-    digests, sketches = file.read("digests"), file.read("sketches")
+    digests, sketches = file.read_into(pool, "digests", "sketches")
     if file.metadata.get("check") != record_check(text, digests, sketches):
         raise damaged(path, "its record or digests no longer match their checksum")
     if record.layout is not None and record.layout not in tables:

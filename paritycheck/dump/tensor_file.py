@@ -1,5 +1,6 @@
 """Read safetensors files without the library's numpy reader, which fails on fp8."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,21 @@ class Item(msgspec.Struct, frozen=True, gc=False):
 
 _ITEMS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ITEM = msgspec.json.Decoder(Item)
+_LARGEST_BLOCK = 64 << 20
+
+
+class Pool:
+    """Memory for many small arrays that live equally long. numpy gets huge pages for large blocks alone."""
+
+    def __init__(self) -> None:
+        self._free, self._taken = np.empty(0, np.uint8), 0
+
+    def take(self, size: int) -> np.ndarray:
+        if size > len(self._free):
+            self._free = np.empty(max(size, min(self._taken, _LARGEST_BLOCK)), np.uint8)
+        part, self._free = self._free[:size], self._free[size:]
+        self._taken += size
+        return part
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +76,11 @@ class TensorFile:
         """A tensor's bytes."""
         return read_span(self.path, *self.span(name))
 
+    def read_into(self, pool: Pool, *names: str) -> list[np.ndarray]:
+        buffers = [(offset, pool.take(size)) for offset, size in map(self.span, names)]
+        _fill(self.path, buffers)
+        return [data for _, data in buffers]
+
 
 def open_file(path: Path | str) -> TensorFile:
     try:
@@ -77,12 +98,17 @@ def open_file(path: Path | str) -> TensorFile:
 def read_span(path: Path | str, offset: int, size: int) -> np.ndarray:
     """Read, where a mapping would grow the resident set with every byte compared."""
     data = np.empty(size, np.uint8)
+    _fill(path, [(offset, data)])
+    return data
+
+
+def _fill(path: Path | str, buffers: Iterable[tuple[int, np.ndarray]]) -> None:
+    """Each buffer comes with its offset in the file."""
     try:
         with open(path, "rb") as file:
-            file.seek(offset)
-            count = file.readinto(data.data)
+            for offset, data in buffers:
+                file.seek(offset)
+                if file.readinto(data.data) != len(data):
+                    raise InputError(f"{path}: it shrank while it was being read. Compare again when it is complete.")
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Copy it again.") from None
-    if count != size:
-        raise InputError(f"{path}: it shrank while it was being read. Compare again when it is complete.")
-    return data

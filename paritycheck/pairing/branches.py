@@ -97,6 +97,8 @@ def missing_branches(
 
     Between two updates, the calls with grad are one pass, and those without are another.
     """
+    if all(len(group) == 1 for group in branches.values()):
+        return []
     number = {row: place for place, members in enumerate(classes) for row in members}
     siblings: dict[int, set[int]] = defaultdict(set)
     for row, group in branches.items():

@@ -37,8 +37,8 @@ class Index:
             classes[tuple(row.input_digests().items())].append(row)
         self._by_latent: dict[int, list[Class]] = defaultdict(list)
         self._by_key: dict[int, list[int]] = defaultdict(list)
-        for inputs, members in classes.items():
-            latent = inputs[0][1] if inputs else 0
+        for members in classes.values():
+            latent = members[0].latent_digest
             if latent not in self._by_latent:
                 self._by_key[members[0].key].append(latent)
             self._by_latent[latent].append(members)
@@ -51,7 +51,7 @@ class Index:
         self._ends = SharedEnds([members[0] for members in self.classes])
 
     def match(self, row: DumpRow) -> Match:
-        return self._among(row, self._with_latent(row, next(iter(row.input_digests().values()), 0)))
+        return self._among(row, self._with_latent(row, row.latent_digest))
 
     def match_in_part(self, row: DumpRow) -> Match:
         """This reads every latent, so it is only for a row that must have a partner and has none."""
@@ -153,7 +153,7 @@ class Index:
 
 def latest_before(members: Class, row: DumpRow) -> DumpRow:
     """Of rollouts with the same inputs, the trainer is replaying the last one that it could have seen."""
-    return members[max(bisect_right(members, row.record.time, key=time_of) - 1, 0)]
+    return members[bisect_right(members, time_of(row), lo=1, key=time_of) - 1]
 
 
 def _input_distance(ours: Stored, theirs: Stored) -> float:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 
 from paritycheck.dump.opened import Event, Folder
@@ -87,14 +87,19 @@ def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event]
         return result
     passes = other_passes(train.rows_by_call, sampled)
     pairs, contested = [], set()
-    outside: dict[Class, Class] = {}
+
+    @cache
+    def outside(members: Class) -> Class:
+        """Beside a rollout elsewhere, a sampler in the trainer's own process is an evaluation."""
+        return Class(member for member in members if member.event.folder not in train.folders) or members
+
     for done, row in enumerate(train.rows, 1):
         progress("pairing", done, len(train.rows))
         if row.event in passes:
             result.set_aside[row] = passes[row.event]
             continue
         match = rollout.index.match(row)
-        if row.record.grad and match == Match() and _why_not_paired(row, match, rollout) is None:
+        if row.record.grad and not (match.members or match.candidates) and _why_not_paired(row, match, rollout) is None:
             match = rollout.index.match_in_part(row)
         if (reason := _why_not_paired(row, match, rollout)) or match.members is None:
             if reason is None:
@@ -105,12 +110,7 @@ def pair_training(train: SideRows, rollout: SideRows, sampled: Collection[Event]
             if reason is not Disposition.STRAY:
                 contested |= {other.latent_digest for other in match.candidates or (match.members or [])[:1]}
             continue
-        if match.members not in outside:
-            # Beside a rollout elsewhere, a sampler in the trainer's own process is an evaluation.
-            outside[match.members] = (
-                Class(m for m in match.members if m.event.folder not in train.folders) or match.members
-            )
-        members = outside[match.members]
+        members = outside(match.members) if len(match.members) > 1 else match.members
         partner = latest_before(members, row)
         pairs.append(Pair(row, partner, members, rollout.steps[partner]))
     _settle_first_steps(result.set_aside)

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cache
 
 from paritycheck.dump.opened import Event, Folder
 from paritycheck.dump.sites import OUTPUT
@@ -26,9 +27,8 @@ def _varies(members: Class) -> bool:
 
 def other_replicas(pairs: Sequence[Pair], timeline: Timeline) -> list[Pair]:
     """Pair a judged row also with each other output that its class has, where no update lies between."""
-    varies = {members: _varies(members) for members in {pair.members for pair in pairs}}
-    found = []
-    for pair in {pair.right: pair for pair in pairs if varies[pair.members]}.values():
+    varies, found = cache(_varies), []
+    for pair in {pair.right: pair for pair in pairs if len(pair.members) > 1 and varies(pair.members)}.values():
         outputs, versions = {_output(pair.right)}, {_replica(pair.right): pair.right.record.weights}
         for place in reversed(range(bisect_right(pair.members, time_of(pair.left), key=time_of))):
             other = replace(pair, right=pair.members[place])
@@ -49,7 +49,7 @@ def disagreeing_replicas(
     models = {(call.folder, call.record.instance) for call in train_calls}
     trainers = {folder for folder, _ in models}
     updates = sorted(time for model in models for time in timeline.updates(*model))
-    judged = {member for members in {pair.members for pair in pairs} for member in members}
+    judged = {member for members in {pair.members for pair in pairs if len(pair.members) > 1} for member in members}
     found = []
     for members in (members for members in classes if members[0] not in judged and _varies(members)):
         last: dict[int, dict[tuple[Folder, int], DumpRow]] = defaultdict(dict)

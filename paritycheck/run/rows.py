@@ -1,8 +1,9 @@
 """Rows, and pairs of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 
 import numpy as np
 
@@ -54,8 +55,8 @@ class DumpRow:
 
     def input_digests(self) -> dict[str, int]:
         """By site, the latent first."""
-        sites, columns = _input_columns(self.event.table)
-        return dict(zip(sites, self.event.digests[self.index].take(columns).tolist(), strict=True))
+        digests, row = self.event.digests, self.index
+        return {site: digests.item(row, column) for site, column in _input_columns(self.event.table)}
 
     def cond(self) -> tuple[int, ...]:
         """The digests of its inputs, other than the latent and the timestep."""
@@ -100,8 +101,7 @@ def rows_of(events: Iterable[Event]) -> list[DumpRow]:
     return [DumpRow(event, index, key) for event in events for index, key in enumerate(row_keys(event.sketches))]
 
 
-def time_of(row: DumpRow) -> int:
-    return row.record.time
+time_of: Callable[[DumpRow], int] = attrgetter("event.record.time")
 
 
 def timesteps_of(row: DumpRow) -> np.ndarray | None:
@@ -115,9 +115,9 @@ def timestep_of(row: DumpRow) -> float | None:
 
 
 @lru_cache(maxsize=1024)
-def _input_columns(table: Table) -> tuple[list[str], np.ndarray]:
-    inputs = {slot.site: table.index[slot.site] for slot in table.layout.slots if slot.role == "input"}
-    return list(inputs), table.columns[list(inputs.values())]
+def _input_columns(table: Table) -> list[tuple[str, int]]:
+    inputs = dict.fromkeys(slot.site for slot in table.layout.slots if slot.role == "input")
+    return [(site, int(table.columns[table.index[site]])) for site in inputs]
 
 
 def same_latent(row: DumpRow, other: DumpRow) -> bool:
