@@ -237,8 +237,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # FILE:LINE of the program's call.
     place: str | None = None
     used_rng: bool = False
-    # Torch's default generators were drawn from between the call before and this one. None where nobody looked.
-    drew_before: bool | None = None
+    # Torch's default generators were drawn from between the call before and this one, or may have been.
+    drew_before: bool = True
     # What `paritycheck.label` called the pass. Its other two names are sides.
     label: Literal["reference", "ignore"] | None = None
     # Only the boundary could be seen.

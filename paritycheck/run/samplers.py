@@ -39,8 +39,8 @@ class _Visit:
     rows: list[DumpRow]
     calls: list[Event]
     timestep: float | None
-    # Noise was drawn since the visit before. None in a dump that does not say.
-    after_draw: bool | None
+    # Noise was drawn since the visit before.
+    after_draw: bool
     # What its tapped step did with the next latent.
     drew: bool = False
     scored: bool = False
@@ -116,19 +116,29 @@ def _are_untrained(folders: Sequence[Folder], chains: list[list[_Visit]]) -> boo
 def _first_seen(visits: list[_Visit]) -> _FirstSeen:
     found: _FirstSeen = {}
     known: dict[int, list[tuple[DumpRow, _Visit]]] = defaultdict(list)
+    of_twins: dict[tuple[Folder, DumpRow], _Visit] = {}
     for visit in sorted(visits, key=lambda visit: visit.time):
         for row in visit.rows:
             # Two prompts that share their noise can keep the same signs for several steps.
-            first = next((seen for other, seen in known[row.key][-_MOST_ALIKE:] if same_latent(row, other)), None)
-            found[row] = first or visit
-            known[row.key] += [] if first else [(row, visit)]
+            alike = (each for each in known[row.key][-_MOST_ALIKE:] if same_latent(row, each[0]))
+            other, first = next(alike, (row, visit))
+            known[row.key] += [(row, visit)] * (other is row)
+            if first is not visit and visit.after_draw and _are_twins(row, other):
+                first = of_twins.setdefault((row.event.folder, other), visit)
+            found[row] = first
     return found
+
+
+def _are_twins(row: DumpRow, other: DumpRow) -> bool:
+    """Ranks with one seed make the same latents, each at its own pace."""
+    ours, theirs = row.event.folder.process, other.event.folder.process
+    return ours.job == theirs.job and ours.rank != theirs.rank and row.input_digests() == other.input_digests()
 
 
 def _stretches(folder: Folder) -> list[list[_Visit]]:
     """Runs of calls without grad, cut wherever training happens."""
     stretches: list[list[_Visit]] = [[]]
-    after_draw: bool | None = False
+    after_draw = False
     last: _Visit | None = None
     idle = idle_steps(folder)
     for event in folder.events:
@@ -203,7 +213,7 @@ def _chains(visits: list[_Visit], linked: bool, objective: Callable[[], Objectiv
 def _may_start(chain: list[_Visit], visit: _Visit) -> bool:
     start = chain[0]
     same_prompts = all(a.cond() == b.cond() for a, b in zip(start.rows, visit.rows, strict=False))
-    return len(chain) == 1 and bool(visit.after_draw) and same_prompts and _goes_on(start, visit)
+    return len(chain) == 1 and visit.after_draw and same_prompts and _goes_on(start, visit)
 
 
 def _goes_on(before: _Visit, visit: _Visit) -> bool:
@@ -234,14 +244,10 @@ def _made(chain: list[_Visit], first_seen: _FirstSeen, whole: bool) -> list[_Vis
 
 
 def _draws(folder: Folder, chain: list[_Visit]) -> bool:
-    """Dumps from before the generators were watched are taken at the pass's shape."""
     if folder.process.row_fraction == 1:
-        return any(visit.after_draw is not False for visit in chain[1:])
+        return any(visit.after_draw for visit in chain[1:])
     # The visits that the filter dropped lie on either side.
     after = chain[-1].calls[-1].record.seq + 1
     following = (event.record for event in folder.events[after : after + 2])
-    drawn = (
-        *(visit.after_draw for visit in chain),
-        *(r.drew_before for r in following if r.kind == "call" and not r.grad),
-    )
-    return any(one is not False for one in drawn)
+    is_followed_by_a_draw = any(one.drew_before for one in following if one.kind == "call" and not one.grad)
+    return is_followed_by_a_draw or any(visit.after_draw for visit in chain)

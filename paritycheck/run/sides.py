@@ -32,7 +32,7 @@ class Sides:
 def split_sides(dumps: Sequence[Dump]) -> list[Sides]:
     settle_timesteps(dumps)
     stated = [any(event.record.side == "rollout" for event in _calls(dump)) for dump in dumps]
-    training = [any(map(trains, dump.folders)) for dump in dumps]
+    training = [any(map(trains, dump.folders)) or _only_scores(dump) for dump in dumps]
     for run in [dumps] if sum(training) == 1 else [[dump] for dump in dumps]:
         Clocks().align(folder for dump in run for folder in dump.folders)
     result = []
@@ -55,6 +55,12 @@ def split_sides(dumps: Sequence[Dump]) -> list[Sides]:
 def _only_samples(dump: Dump) -> bool:
     """Whether it is a pipeline's: it trains nothing, says nothing of its side, and goes down the timesteps."""
     return not any(call.record.side for call in _calls(dump)) and bool(find_samplers(dump.folders).shown)
+
+
+def _only_scores(dump: Dump) -> bool:
+    """Whether it is a trainer's that has not yet run with grad: every step was given its next latent."""
+    records = [event.record for folder in dump.folders for event in folder.events]
+    return any(one.kind == "step" for one in records) and not any(one.drew or one.side for one in records)
 
 
 def _calls(dump: Dump) -> list[Event]:

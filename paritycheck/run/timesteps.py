@@ -57,7 +57,7 @@ def _steps_in_time(folder: Folder) -> list[tuple[float, float]]:
                 if {*step} == ends:
                     continue
                 untrained += [step] * trained.isdisjoint((row.key, later.key))
-                drawn += [step] * (later.record.drew_before is not False)
+                drawn += [step] * later.record.drew_before
     return untrained or drawn
 
 

@@ -117,7 +117,11 @@ def _seen(gaps, dump, options):
     return gaps[: max(passes, 0) // per_epoch * on_policy + min(max(passes, 0) % per_epoch, on_policy)]
 
 
-@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(n, marks=pytest.mark.extended) for n in range(30, 150))])
+# A timestep of the next step, a NaN in the trainer alone, and a budget that ends before the first pass with grad.
+QUICK = {*range(26), 89, 105, 121, 138}
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.extended] * (n not in QUICK)) for n in range(150)])
 def test_a_fault_is_named_and_a_healthy_loop_passes(seed, tmp_path):
     assert not outcome(seed, tmp_path).startswith(("false", "wrong")), draw(seed)
 

@@ -19,6 +19,7 @@ HEALTHY = [
     # The update is the optimizer's.
     *["foreach groups", "two-optimizers clip", "sgd", "closure", "lookahead updates=2", "warm-up", "decay", "masters"],
     *["ema-swap", "ema resumed", "ema-cast resumed", "ema-cast"],
+    *["masters scaler clip", "masters clip-value"],
 ]
 
 # The first finding, as "rule: kind".
@@ -43,6 +44,7 @@ FAULTS = {
     "kl-detached masked": "detached-term: reference",
     "kl-item": "detached-term: reference",
     "policy-detached": "detached-term: policy",
+    "policy-detached masked": "detached-term: policy",
     "ref-is-policy": "reference: is-policy",
     "ref-is-policy kl-k3": "reference: is-policy",
     "ref-shares kl-mse": "reference: is-policy",
@@ -61,6 +63,7 @@ FAULTS = {
     "clip-scaled": "accumulation: scaled",
     "clip-scaled fused": "accumulation: scaled",
     "clip-scaled clip": "accumulation: scaled",
+    "clip-scaled masters": "accumulation: scaled",
     "zero-inside closure": "accumulation: cleared",
     "loss-cut": "no-gradient: cut",
     "clip-zero": "no-gradient: clip",
@@ -74,6 +77,7 @@ FAULTS = {
     "decay-below-zero": "learning-rate: negative",
     "stale-masters": "overwritten: masters",
     "masters-not-copied": "overwritten: masters",
+    "masters-not-copied clip-value": "overwritten: masters",
     "ema-left-in": "overwritten: undone",
     "ema-left-in updates=2": "overwritten: undone",
     "reload": "overwritten: reset",
@@ -104,8 +108,6 @@ def options_of(case):
     return {"habits": names, "epochs": 3} | {name: ast.literal_eval(value) for name, _, value in settings}
 
 
-# It shows only where an update moves some ratios out of the clip range.
-_ONLY_OFF_POLICY = ["clip-side where updates=2 B=4"]
 # A loop has one habit of each list. A fault takes the place of those in the lists that stand beside its rule.
 _CHOICES = [
     (["clip-asymmetric", "where", "minimum", "dual-clip"], ["clip-range"]),
@@ -130,7 +132,7 @@ _CHOICES = [
 def draw(seed):
     """A loop's options, and the rule of its fault if it has one."""
     chance = random.Random(seed)
-    fault = chance.choice([case for case in FAULTS if case not in _ONLY_OFF_POLICY]) if chance.random() < 0.5 else ""
+    fault = chance.choice([*FAULTS]) if chance.random() < 0.5 else ""
     rule = FAULTS.get(fault, "").partition(":")[0]
     names = [chance.choice(own) for own, rules in _CHOICES if chance.random() < 0.45 and rule not in rules]
     options = {

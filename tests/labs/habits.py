@@ -102,7 +102,7 @@ class Habits:
     def _optimizers(self):
         has, weights = self.has, self.masters
         halves = [weights[: len(weights) // 2], weights[len(weights) // 2 :]]
-        options = {"lr": RATE, "fused": has("fused") or None, "foreach": has("foreach") or None}
+        options = {"lr": RATE, "fused": has("fused") or None, "foreach": (has("foreach") and not has("fused")) or None}
         options |= {"eps": 1.0 if has("large-eps") else 1e-8, "maximize": has("maximize")}
         if has("two-optimizers", "second-forgotten"):
             return [torch.optim.AdamW(half, **options) for half in halves]

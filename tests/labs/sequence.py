@@ -17,6 +17,8 @@ DEFAULTS = {
     "ranks": 2,
     # Groups of that many ranks, which all draw the same rows.
     "replicas": 1,
+    # The step at which the later groups wait until the first has sampled.
+    "lags_from": 0,
     # The rollout runs unsplit, in a process of its own.
     "engine": False,
     # The output is gathered after the model has returned.
@@ -79,10 +81,12 @@ def sample(model, number):
     torch.manual_seed(10 + number)
     text, xs, scores = torch.randn(1, 5, WIDTH).repeat(4, 1, 1), [torch.randn(4, TOKENS, 4, WIDTH // 4)], []
     for i in range(len(SIGMAS) - 1):
-        if model.o.replicas > 1:
+        if model.o.replicas > 1 and i == model.o.lags_from and dist.get_rank() >= model.o.ranks:
             dist.barrier()
         x, score = step(model, xs[-1], i, text)
         xs, scores = [*xs, x], [*scores, score]
+    if model.o.replicas > 1 and dist.get_rank() < model.o.ranks:
+        dist.barrier()
     return text, xs, scores
 
 

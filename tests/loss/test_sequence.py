@@ -28,6 +28,7 @@ def causes(result):
         ({"evaluate": True}, {"taps": (LOOP_TAP,)}),
         ({"gather_outside": True}, {"values": "all"}),
         ({"replicas": 2}, {}),
+        ({"replicas": 2, "lags_from": 2}, {}),
     ],
     ids=str,
 )

@@ -1,7 +1,7 @@
 """Follow a few elements of a few gradients from each backward pass to the optimizer's step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,12 @@ def _factor(target: np.ndarray, source: np.ndarray) -> float | None:
     return factor if np.linalg.norm(target - factor * source) <= _PARALLEL * np.linalg.norm(target) else None
 
 
+def _are_parallel(rows: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:
+    """For each row, whether it is parallel to any of the others."""
+    cosines = (np.abs(rows @ each) / np.linalg.norm(rows, axis=1) / np.linalg.norm(each) for each in others)
+    return np.asarray(np.fmax(*cosines) > 1 - _PARALLEL**2)
+
+
 class Reading:
     """Some weights' gradients at one moment. A missing one counts as zero."""
 
@@ -78,6 +84,7 @@ class Tally:
         self._passes = self._cleared = self._rescaled = self._changed = 0
         self._made = self._left = self._carried = np.zeros(len(self.weights) * _ELEMENTS)
         self._clips: list[tuple[float, Reading, Reading]] = []
+        self._clipped: list[Tensor | None] | None = None
         self._dtypes: set[torch.dtype] = set()
 
     def read(self, weights: Sequence[Tensor | None] | None = None) -> Reading:
@@ -107,20 +114,27 @@ class Tally:
         self._clips.clear()
         return self._cleared > cleared
 
+    def read_clipped(self, tensors: Sequence[Tensor]) -> Reading:
+        """A clip may be given the master copies, where no optimizer holds the weights themselves."""
+        with np.errstate(all="ignore"):
+            self._clipped = self._masters_among(tensors) if tensors else None
+        return self.read(self._clipped)
+
     def add_clip(self, limit: float, began: Reading) -> None:
         if self._passes and math.isfinite(limit):
-            self._clips[_MOST_CLIPS - 1 :] = [(limit, began, self.read())]
+            self._clips[_MOST_CLIPS - 1 :] = [(limit, began, self.read(self._clipped))]
 
     def _masters_among(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
         """For each weight, the tensor of the optimizer that was given its gradient."""
         candidates = [each for each in tensors if each.grad is not None and _size(each) in self._sizes]
         given = Reading([each.grad for each in candidates], [*map(_size, candidates)]).values()
-        sizes, rows = [*map(_size, candidates)], given.reshape(-1, _ELEMENTS)
-        rows = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+        sizes, rows = np.array([*map(_size, candidates)]), given.reshape(-1, _ELEMENTS)
         found: list[Tensor | None] = []
         for size, *own in zip(self._sizes, *(a.reshape(-1, _ELEMENTS) for a in (self._made, self._left)), strict=True):
-            cosines = np.fmax(*(np.abs(rows @ each) / np.linalg.norm(each) for each in own))
-            near = [at for at in np.flatnonzero(cosines > 1 - _PARALLEL**2) if sizes[at] == size >= _ELEMENTS // 4]
+            fits = (sizes == size) & (size >= _ELEMENTS // 4)
+            near = np.flatnonzero(fits & _are_parallel(rows, own))
+            # Clipping by value leaves only the signs.
+            near = near if len(near) else np.flatnonzero(fits & _are_parallel(np.sign(rows), np.sign(own)))
             # Two biases that are added to each other have one gradient, and so cannot be told apart.
             found.append(candidates[near[0]] if len(near) == 1 else None)
         return found

@@ -31,7 +31,7 @@ class Tallies:
         # `clip_grad_norm_` looks this one up on every call, under whatever name the program imported it.
         @functools.wraps(clip)
         def clipping(parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
-            began = None if torch.compiler.is_compiling() else self._read()
+            began = None if torch.compiler.is_compiling() else self._before_clip(parameters)
             result = clip(parameters, max_norm, *args, **kwargs)
             if began:
                 self._add_clip(max_norm, began)
@@ -48,11 +48,15 @@ class Tallies:
         patches.patch(torch.nn.utils, "clip_grads_with_norm_", clipping)
         patches.patch(torch.amp.GradScaler, "update", update)
 
+    def _whole(self) -> list[Tally]:
+        return [tally for tally in self._open.values() if tally and tally.is_whole]
+
     @guards_loss
-    def _read(self) -> list[tuple[Tally, Reading]]:
-        tallies = [tally for tally in self._open.values() if tally and tally.is_whole]
+    def _before_clip(self, parameters: Any) -> list[tuple[Tally, Reading]]:
+        # To look into an iterator would be to use it up.
+        copies, unheld = parameters if isinstance(parameters, list | tuple) else (), self._open.get(self)
         with unobserved():
-            return [(tally, tally.read()) for tally in tallies]
+            return [(tally, tally.read_clipped(copies if tally is unheld else ())) for tally in self._whole()]
 
     @guards_loss
     def _add_clip(self, limit: Any, began: list[tuple[Tally, Reading]]) -> None:
@@ -67,7 +71,8 @@ class Tallies:
                 self._open[owner] = None
             elif owner not in self._open:
                 self._open[owner] = Tally(self._weights(owner), self._has_stepped)
-        self._began = self._read() or []
+        with unobserved():
+            self._began = [(tally, tally.read()) for tally in self._whole()]
 
     def _weights(self, owner: Any) -> list[torch.Tensor]:
         if owner is self:

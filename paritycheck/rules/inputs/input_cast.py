@@ -37,6 +37,9 @@ def explain(case: Case, symptom: Symptom) -> Finding | None:
         )
         fix = fix_where_taken(case, view, index)
         return Finding(cause="input-cast", site=site, confidence="likely", summary=summary, fix=fix)
+    # Any two steps' timesteps are multiples of each other.
+    if relation and relation.kind == "rescaled" and (site, ours.digest) in case.right_inputs:
+        return None
     if ours.shape != theirs.shape or (relation is None and (values or ours.dtype == theirs.dtype)):
         return None
     if values and relation:

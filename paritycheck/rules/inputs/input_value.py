@@ -22,7 +22,7 @@ from paritycheck.rules.inputs.source import other_source
 from paritycheck.rules.inputs.token_order import reordered_latent
 from paritycheck.rules.rule import ONLY_SAYS_THAT_VALUES_DIFFER, Rule
 from paritycheck.run.dispositions import Disposition
-from paritycheck.run.rows import DumpRow
+from paritycheck.run.rows import DumpRow, time_of
 
 MIXED_UP = "Keep each sample's latents, timestep and prompt together when rows are shuffled, split or gathered."
 
@@ -41,14 +41,23 @@ def _mixed_up(case: Case, symptom: Symptom) -> Finding | None:
     return Finding(cause="input-value", site=site, confidence="confirmed", summary=summary, fix=fix)
 
 
+def _is_nan(row: DumpRow) -> bool:
+    return bool(np.isnan(row.sketch).all())
+
+
 def _lone_rows(case: Case) -> Iterator[Entry]:
     partners, rows = case.judgement.matching.pairing.partners, case.judgement.rows
     unpaired = [(row, match) for row, match in partners.unpaired if rows[row] is Disposition.UNPAIRED]
+    # The rollout's NaN cannot be the source of one that the trainer had before.
+    unpaired = [
+        (row, Match() if _is_nan(row) and all(time_of(one) > time_of(row) for one in match.candidates) else match)
+        for row, match in unpaired
+    ]
     if ambiguous := [(row, match) for row, match in unpaired if match.candidates]:
         finding = replace(_ambiguous(case, ambiguous), reaches_output=True)
         entry = case.row_fault(Disposition.UNPAIRED, finding, BEFORE_THE_DIT, case.sides[0])
         # Once a NaN has reached the weights, every later latent is NaN, and all of them look alike.
-        yield replace(entry, is_consequence=all(np.isnan(row.sketch).all() for row, _ in ambiguous))
+        yield replace(entry, is_consequence=all(_is_nan(row) for row, _ in ambiguous))
     right = [row for row in partners.unpaired_right if rows[row] is Disposition.UNPAIRED]
     for side, lone in enumerate(([row for row, match in unpaired if not match.candidates], right)):
         if lone:
@@ -126,7 +135,8 @@ def _unpaired(case: Case, side: int, rows: Sequence[DumpRow]) -> Finding:
         cause="input-value",
         site=rows[0].event.layout.slots[0].site,
         confidence="likely",
-        summary=f"{len(rows)} {case.sides[side]} rows have no {case.sides[1 - side]} row with their latent.",
+        summary=f"{len(rows)} {case.sides[side]} rows have no {case.sides[1 - side]} row with their latent."
+        + " The first one's is NaN." * _is_nan(rows[0]),
         fix=(
             f"Check that every {case.sides[1 - side]} process was captured, "
             "and that the latents are passed on unchanged."

@@ -34,7 +34,7 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
     steps = [step for update in job.updates for step in update.every_step]
     if not steps or any(step.optimizer.maximizes for step in steps):
         return
-    further = back = 0
+    further = back = moved = 0
     for ratio in (ratio for ratio in ratios if ratio.gradients):
         low, high = ratio.clip or (1, 1)
         values, gradients = np.frombuffer(ratio.values, "<f8"), np.frombuffer(ratio.gradients, "<f8")
@@ -42,14 +42,17 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
         slack = 2 * roundoff(ratio.dtype)
         side = (values > high * (1 + slack)).astype(int) - (values < low * (1 - slack))
         further, back = further + int((side * gradients < 0).sum()), back + int((side * gradients > 0).sum())
+        moved += int((abs(values - 1) > slack).sum())
     takes_smaller = any(ratio.takes[1] for ratio in ratios)
     fix = "Multiply both the clipped and the unclipped ratio by -advantage, and take the maximum."
+    smaller = "The loss is the smaller of its clipped and its unclipped form, so the clip holds nothing back."
     if (takes_smaller and further) or (further >= _FEWEST_OUTSIDE and not back):
         summary = f"The loss clips on the wrong side: it pushes {counted(further, 'sample')} outside its range further."
         yield proven(RULE, RATIO_SITE, "wrong-side", summary, fix)
+    elif takes_smaller and moved:
+        yield proven(RULE, RATIO_SITE, "wrong-side", smaller, fix)
     elif takes_smaller:
-        summary = "The loss is the smaller of its clipped and its unclipped form, so the clip holds nothing back."
-        yield suspected(RULE, RATIO_SITE, "wrong-side", summary, "no ratio ever leaves the range", fix)
+        yield suspected(RULE, RATIO_SITE, "wrong-side", smaller, "every ratio stays 1, as it has so far", fix)
 
 
 RULE = Rule(
@@ -58,7 +61,7 @@ RULE = Rule(
     title="The ratio is clipped to a range that leaves out 1, or on the wrong side.",
     evidence="The bounds are those of the narrowest clamp on the ratio in the loss's graph. The side is wrong if "
     f"the graph takes the smaller loss, or if {_FEWEST_OUTSIDE} samples outside the range are pushed further out and "
-    "none is pulled back. Until a sample is outside, that is a warning.",
+    "none is pulled back. While every ratio is 1, as with one update for each rollout, that is a warning.",
     healthy="An asymmetric range passes, and so does a second, wider clamp.",
     fix="Clip to `[1 - range, 1 + range]`, and take the larger of the clipped and the unclipped loss.",
     checks=(for_each_job(_check),),

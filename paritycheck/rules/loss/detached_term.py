@@ -38,8 +38,18 @@ def _is_reference_unread(turns: Sequence[Turn]) -> bool:
     return has_ratio_alone and len(signs) == 1 and _varies(turns)
 
 
-def _constants(case: Case, job: Job) -> Iterator[Entry]:
-    turns = [turn for turn in case.training.turns[job] if turn.backward.constant is not None]
+def _terms(case: Case, job: Job) -> Iterator[Entry]:
+    turns = case.training.turns[job]
+    if turns and all(
+        _has_reference_term_alone(one) for one in turns if one.backward.update == turns[0].backward.update
+    ):
+        summary = "Only the distance from the reference has a gradient. The policy's own term has none."
+        yield proven(RULE, LOSS_SITE, "policy", summary, _KEEP_THE_GRAPH)
+    else:
+        yield from _constants(case, [turn for turn in turns if turn.backward.constant is not None])
+
+
+def _constants(case: Case, turns: Sequence[Turn]) -> Iterator[Entry]:
     if not any(turn.backward.constant for turn in turns):
         return
     largest = max(abs(turn.backward.constant or 0.0) for turn in turns)
@@ -51,9 +61,6 @@ def _constants(case: Case, job: Job) -> Iterator[Entry]:
         )
         fix = f"Keep only the reference pass itself under no_grad(). {_KEEP_THE_GRAPH}"
         yield proven(RULE, LOSS_SITE, "reference", summary, fix, evidence)
-    elif all(_has_reference_term_alone(turn) for turn in turns if turn.backward.update == turns[0].backward.update):
-        summary = "Only the distance from the reference has a gradient. The policy's own term is added as a constant."
-        yield proven(RULE, LOSS_SITE, "policy", summary, _KEEP_THE_GRAPH, evidence)
     elif _varies(turns) and (not any(turn.backward.terms for turn in turns) or _lacks_ratio(case, turns)):
         summary = f"The loss adds a term that changes from batch to batch and sends no gradient. {evidence}"
         yield suspected(RULE, LOSS_SITE, "other", summary, "it is there to be logged", _KEEP_THE_GRAPH)
@@ -103,6 +110,6 @@ RULE = Rule(
     healthy="A KL that is only logged, or is taken from the reward, passes. So do a sum that starts from zero, a "
     "constant entropy, and a straight-through estimator.",
     fix="Keep only the reference pass under `no_grad()`, and compute each term from the policy's output as it is.",
-    checks=(for_each_job(_constants), for_each_job(_unused)),
+    checks=(for_each_job(_terms), for_each_job(_unused)),
     rank=30,
 )

@@ -6,7 +6,7 @@ from paritycheck.measure.case import Case
 from paritycheck.measure.loss.accumulation import followed
 from paritycheck.result.entry import Entry
 from paritycheck.rules.rule import Rule
-from paritycheck.rules.update.jobs import GRADIENT_SITE, SCALE_THE_LOSS, for_each_job, proven
+from paritycheck.rules.update.jobs import GRADIENT_SITE, SCALE_THE_LOSS, for_each_job, proven, suspected
 from paritycheck.run.jobs import Job, JobUpdate
 
 
@@ -44,6 +44,10 @@ def _check(case: Case, job: Job) -> Iterator[Entry]:
         summary = "The loss had a gradient, and no weight had one at any update."
         fix = "Check that the optimizer holds the weights that the DiT uses, and that zero_grad() comes after step()."
         yield proven(RULE, GRADIENT_SITE, "lost", summary, f"{fix} {SCALE_THE_LOSS}")
+    elif pulling and len(whole) > 1:
+        summary = f"Every weight's gradient is exactly zero in all {len(whole)} updates."
+        fix = f"Look for a weight of zero on the loss, and for a term that has lost its graph. {SCALE_THE_LOSS}"
+        yield suspected(RULE, GRADIENT_SITE, "zero", summary, "the rewards of each group were equal by chance", fix)
 
 
 RULE = Rule(
@@ -51,7 +55,8 @@ RULE = Rule(
     needs="training",
     title="The loss has a gradient, and no weight has one at any update.",
     evidence="Every gradient that the optimizer received was missing or zero.",
-    healthy="A loss whose advantages are all zero, or whose samples are all clipped, has no gradient to give.",
+    healthy="A loss whose advantages are all zero, or whose samples are all clipped, has no gradient to give. "
+    "Where the loss has no ratio to show that, zeros in every update get a warning.",
     fix="Check that the optimizer holds the weights that the model uses, that `zero_grad()` comes after "
     "`step()`, that the clip's limit is not 0, and that an fp16 loss is scaled.",
     checks=(for_each_job(_check),),
