@@ -1,6 +1,7 @@
 """Loops drawn at random, with one fault or none, are judged as their own log-prob gaps say.
 
-`python -m tests.comparator.test_random_loops DRAWS [FIRST SEED [training]]` prints each wrong verdict, and the counts.
+`python -m tests.comparator.test_random_loops DRAWS [FIRST SEED [training|nft|sequence]]` prints each wrong verdict,
+and the counts.
 """
 
 import random
@@ -13,8 +14,8 @@ import pytest
 
 from paritycheck import InputError, compare
 from paritycheck.dump.reader import open_dump
-from tests.labs import chain
-from tests.labs.forks import dump_loop
+from tests.labs import chain, forks, shapes
+from tests.labs.forks import captured, dump_loop
 
 DIT_FAULTS = ["t_round", "x_round", "x_scale", "x_noise", "off_by_one", "cond_roll", "cond_wrong", "x_nan", "weights"]
 CFG_FAULTS = ["no_cfg", "neg_is_pos", "swap_cfg", "guidance"]
@@ -126,11 +127,19 @@ def test_a_fault_is_named_and_a_healthy_loop_passes(seed, tmp_path):
     assert not outcome(seed, tmp_path).startswith(("false", "wrong")), draw(seed)
 
 
-def outcome_of_training(seed, folder):
-    """The same for a loop whose forward is exact, with habits and perhaps a fault of its loss or its update."""
-    options, rule = chain.draw(seed)
+DRAWS = {"training": chain.draw, "nft": shapes.nft, "sequence": shapes.sequence}
+
+
+def outcome_of_training(kind, seed, folder):
+    """The same for a loop with habits, and perhaps a fault, of its loss, its update or its ranks."""
+    options, rule = DRAWS[kind](seed)
+    if kind == "training":
+        dumps = dump_loop(folder, **options)[0]
+    else:
+        captured(folder, getattr(forks, kind), **options)
+        dumps = [folder]
     try:
-        result = compare(*dump_loop(folder, **options)[0])
+        result = compare(*dumps)
     except InputError as error:
         return f"wrong: {error}"
     seen = [*(finding.cause for finding in result.findings), *(f"a warning, {text}" for text in result.warnings)]
@@ -139,19 +148,25 @@ def outcome_of_training(seed, folder):
     return "right" if seen[:1] == [rule] else f"{'false pass' if result.verdict == 'parity' else 'wrong'}: {seen}"
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.extended) for n in range(8, 150))])
-def test_a_fault_of_the_training_is_named_and_its_healthy_habits_pass(seed, tmp_path):
-    assert outcome_of_training(seed, tmp_path) == "right", chain.draw(seed)
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [
+        pytest.param(kind, seed, marks=[pytest.mark.extended] * (seed >= quick))
+        for kind, quick, count in (("training", 8, 150), ("nft", 6, 150), ("sequence", 2, 30))
+        for seed in range(count)
+    ],
+)
+def test_a_fault_of_the_training_is_named_and_its_healthy_habits_pass(kind, seed, tmp_path):
+    assert outcome_of_training(kind, seed, tmp_path) == "right", DRAWS[kind](seed)
 
 
 if __name__ == "__main__":
-    first, counts = int(sys.argv[2]) if sys.argv[2:] else 0, Counter()
-    training = sys.argv[3:] == ["training"]
+    first, kind, counts = int(sys.argv[2]) if sys.argv[2:] else 0, "".join(sys.argv[3:]), Counter()
     for seed in range(first, first + int(sys.argv[1])):
         with tempfile.TemporaryDirectory() as scratch:
-            how = (outcome_of_training if training else outcome)(seed, Path(scratch))
-        options, fault = chain.draw(seed) if training else (draw(seed), draw(seed).get("fault"))
+            how = outcome_of_training(kind, seed, Path(scratch)) if kind else outcome(seed, Path(scratch))
+        options, fault = DRAWS[kind](seed) if kind else (draw(seed), draw(seed).get("fault"))
         counts["with a fault" if fault else "healthy", how] += 1
         if how != "right":
             print(seed, how, options, flush=True)
-    print(*(f"{count} {': '.join(kind)}" for kind, count in sorted(counts.items())), sep="\n")
+    print(*(f"{count} {': '.join(both)}" for both, count in sorted(counts.items())), sep="\n")

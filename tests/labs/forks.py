@@ -48,6 +48,18 @@ def zoo(name, *options):
     return run(name, *options)
 
 
+def nft(**options):
+    from tests.labs.nft import run
+
+    return run(**options)
+
+
+def sequence(**options):
+    from tests.labs.sequence import run
+
+    return run(**options)
+
+
 def dump_loop(folder, *, split=False, tapped=True, capture=None, program=loop, **options):
     """The loop in one process, or as a rollout and a trainer. Returns the dumps, and the loop's own on-policy gaps."""
     capture = {"taps": (LOOP_TAP,) * tapped, **(capture or {})}

@@ -80,12 +80,13 @@ def step(model, x, i, text, following=None):
 def sample(model, number):
     torch.manual_seed(10 + number)
     text, xs, scores = torch.randn(1, 5, WIDTH).repeat(4, 1, 1), [torch.randn(4, TOKENS, 4, WIDTH // 4)], []
+    lags = model.group is not None and model.o.replicas > 1
     for i in range(len(SIGMAS) - 1):
-        if model.o.replicas > 1 and i == model.o.lags_from and dist.get_rank() >= model.o.ranks:
+        if lags and i == model.o.lags_from and dist.get_rank() >= model.o.ranks:
             dist.barrier()
         x, score = step(model, xs[-1], i, text)
         xs, scores = [*xs, x], [*scores, score]
-    if model.o.replicas > 1 and dist.get_rank() < model.o.ranks:
+    if lags and dist.get_rank() < model.o.ranks:
         dist.barrier()
     return text, xs, scores
 

@@ -3,13 +3,7 @@
 import pytest
 
 import paritycheck
-from tests.labs.forks import LOOP_TAP, captured
-
-
-def sequence(**options):
-    from tests.labs import sequence
-
-    return sequence.run(**options)
+from tests.labs.forks import LOOP_TAP, captured, sequence
 
 
 def dump(folder, capture=None, **options):

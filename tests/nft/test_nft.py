@@ -9,17 +9,12 @@ import paritycheck
 from paritycheck.dump.reader import open_dump
 from paritycheck.dump.schema import ROSTERS
 from paritycheck.errors import InputError
-from tests.labs.forks import captured, dump_loop
+from tests.labs.forks import captured, dump_loop, nft
+from tests.labs.shapes import NFT_FAULTS
 from tests.support import cli
 
 OLD_POLICIES = [{"old": "adapter"}, {"old": "model", "lora": False}, {"old": "swap"}]
 SHAPES = [old | {"engine": engine} for old in OLD_POLICIES for engine in (False, True)]
-
-
-def nft(**options):
-    from tests.labs import nft
-
-    return nft.run(**options)
 
 
 def dump(folder, capture=None, **options):
@@ -95,44 +90,7 @@ def test_the_old_policy_samples_and_moves(tmp_path, shape, fault, finding):
     assert told(judge(tmp_path, fault=fault, **shape)) == ["mismatch", finding]
 
 
-@pytest.mark.parametrize(
-    ("fault", "options", "finding"),
-    [
-        ("no sync", {"engine": True, "same_prompts": True}, "old-policy: stale"),
-        ("no sync", {"engine": True, "old": None}, "old-policy: stale"),
-        ("no sync", {"engine": "merged"}, "old-policy: stale"),
-        ("moves after sync", {"engine": True}, "old-policy: stale"),
-        ("no adapter", {"engine": True}, "old-policy: stale"),
-        ("alpha", {"engine": True}, "old-policy: other"),
-        ("old pass trained", {"old": "swap"}, "old-policy: other"),
-        ("old pass off", {}, "old-policy: other"),
-        ("old samples", {}, "old-policy: old samples"),
-        ("partly frozen", {}, "frozen-old-policy"),
-        ("other prompts", {}, "input-value"),
-        ("two swapped", {"guidance": 3.0}, "input-value"),
-        ("prompt cast", {}, "input-cast"),
-        ("prompt cut", {"guidance": 3.0}, "padding"),
-        ("negative", {"guidance": 3.0}, "nft-samples: negative"),
-        ("unfinished", {}, "nft-samples: unfinished"),
-        ("first latent", {}, "nft-samples: unfinished"),
-        ("vae scale", {}, "nft-samples: scaled"),
-        ("weak noise", {}, "nft-samples: scaled"),
-        ("foreign", {}, "nft-samples: foreign"),
-        ("transposed", {}, "nft-samples: foreign"),
-        ("copies", {}, "nft-samples: copies"),
-        ("no source", {"source": True}, "nft-samples: shape"),
-        ("other source", {"source": True}, "nft-samples: source"),
-        ("units", {}, "nft-timestep: units"),
-        ("rollout's units", {}, "nft-timestep: units"),
-        ("dtype", {"engine": True}, "nft-timestep: dtype"),
-        ("rollout's dtype", {}, "nft-timestep: dtype"),
-        ("rounded", {}, "nft-timestep: rounded"),
-        ("reversed", {}, "nft-timestep: level"),
-        ("shifted", {"drawn_levels": True}, "nft-timestep: level"),
-        ("same noise", {}, "nft-noise"),
-    ],
-    ids=name,
-)
+@pytest.mark.parametrize(("fault", "options", "finding"), NFT_FAULTS, ids=name)
 def test_a_fault_is_named(tmp_path, fault, options, finding):
     assert told(judge(tmp_path, fault=fault, **options)) == ["mismatch", finding]
 
