@@ -38,21 +38,22 @@ class Passes:
 
 def passes_of(rows: Iterable[DumpRow]) -> list[Passes]:
     trained: list[DumpRow] = []
-    others: dict[tuple[Folder, int], dict[int, list[DumpRow]]] = defaultdict(lambda: defaultdict(list))
+    # The key stands for the latent, since a second model may be given it in another dtype.
+    others: dict[tuple[Folder, int], list[DumpRow]] = defaultdict(list)
     for row in rows:
         if row.record.grad and not row.record.label:
             trained.append(row)
         elif row.record.label != "ignore":
-            # The key stands for the latent, since a second model may be given it in another dtype.
-            others[row.event.folder, row.key][row.record.optimizer_steps].append(row)
-    found = []
-    for row in trained:
-        # The old policy may have run on a whole round before its first update.
-        own = others.get((row.event.folder, row.key), {})
-        latest = max((steps for steps in own if steps <= row.record.optimizer_steps), default=None)
-        near = [] if latest is None else own[latest]
-        found.append(Passes(row, [one for one in near if one.latent_digest == row.latent_digest] or near))
-    return found
+            others[row.event.folder, row.key].append(row)
+    return [Passes(row, _latest(row, others.get((row.event.folder, row.key), []))) for row in trained]
+
+
+def _latest(policy: DumpRow, others: Sequence[DumpRow]) -> list[DumpRow]:
+    """The old policy may have run on a whole round before its first update, and the reference only now."""
+    earlier = [row for row in others if row.record.optimizer_steps <= policy.record.optimizer_steps]
+    earlier = [row for row in earlier if row.latent_digest == policy.latent_digest] or earlier
+    last = {(row.record.instance, row.record.adapters): row.record.optimizer_steps for row in earlier}
+    return [row for row in earlier if row.record.optimizer_steps == last[row.record.instance, row.record.adapters]]
 
 
 def old_rows(passes: Sequence[Passes], rollout: Iterable[Event]) -> dict[DumpRow, DumpRow]:

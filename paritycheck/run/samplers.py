@@ -12,6 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from paritycheck.dump.fingerprints import row_keys
 from paritycheck.dump.opened import Event, Folder
 from paritycheck.run.neighbours import direction_of
 from paritycheck.run.objective import Objective, idle_steps, objective_of
@@ -69,19 +70,26 @@ def find_samplers(folders: Sequence[Folder]) -> Samplers:
     found = Samplers({call for visit in visits if visit.drew for call in visit.calls})
     below_top: list[list[_Visit]] = []
     chains: list[list[_Visit]] = []
-    objective = cache(lambda: objective_of(folders))
-    for folder, own in stretches.items():
-        training = trains(folder)
-        for chain, from_top in _trajectories(folder, own, first_seen, objective):
-            while chain and _is_old_pass(folder, chain[-1]) and objective() == "regresses":
-                chain.pop()
-            if not chain:
-                continue
-            (chains if from_top else below_top).append(chain)
-            # A process that trains nothing has no log-probs to recompute.
-            shown = not training or any(visit.drew for visit in chain) or _draws(folder, chain)
-            if from_top:
-                (found.shown if shown else found.unshown).update(call for visit in chain for call in visit.calls)
+    objective, training = cache(lambda: objective_of(folders)), cache(trains)
+    candidates = [
+        (folder, *each)
+        for folder, own in stretches.items()
+        for each in _trajectories(folder, own, first_seen, objective)
+    ]
+    highest = max((chain[0].timestep or 0.0 for _, chain, _ in candidates), default=None)
+    for folder, chain, from_top in candidates:
+        # NFT's old policy may run on a whole round beforehand, down the trained timesteps.
+        if not _is_top(chain[0].timestep, highest) and objective() == "regresses" and _is_trained(folder, chain):
+            continue
+        while chain and _is_old_pass(folder, chain[-1]) and objective() == "regresses":
+            chain.pop()
+        if not chain:
+            continue
+        (chains if from_top else below_top).append(chain)
+        # A process that trains nothing has no log-probs to recompute.
+        shown = not training(folder) or any(visit.drew for visit in chain) or _draws(folder, chain)
+        if from_top:
+            (found.shown if shown else found.unshown).update(call for visit in chain for call in visit.calls)
     # Where no trajectory begins at the trainer's highest timestep, the two may count in other units.
     if (
         (found.unshown or not chains)
@@ -101,6 +109,16 @@ def _is_old_pass(folder: Folder, visit: _Visit) -> bool:
     trained = next((event for event in folder.events[after : after + _PASSES_BETWEEN + 1] if event.record.grad), None)
     is_trained = trained is not None and {row.key for row in rows_of([trained])} == visit.keys
     return is_trained or (len({row.timestep() for row in visit.rows}) > 1 and trains(folder))
+
+
+def _is_trained(folder: Folder, chain: list[_Visit]) -> bool:
+    """Whether every latent of a whole pass comes again with grad."""
+    later = (event for event in folder.events[chain[-1].calls[-1].record.seq :] if event.record.kind == "call")
+    wanted = {key for visit in chain for key in visit.keys}
+    for call in (call for call in later if call.record.grad and folder.process.row_fraction == 1):
+        if not (wanted := wanted.difference(row_keys(call.sketches))):
+            return True
+    return False
 
 
 def _are_untrained(folders: Sequence[Folder], chains: list[list[_Visit]]) -> bool:

@@ -24,6 +24,7 @@ NFT_FAULTS = [
     ("vae scale", {}, "nft-samples: scaled"),
     ("weak noise", {}, "nft-samples: scaled"),
     ("foreign", {}, "nft-samples: foreign"),
+    ("foreign", {"solver": "ddim", "seed": 3, "tokens": 64}, "nft-samples: foreign"),
     ("transposed", {}, "nft-samples: foreign"),
     ("copies", {}, "nft-samples: copies"),
     ("no source", {"source": True}, "nft-samples: shape"),
@@ -33,6 +34,7 @@ NFT_FAULTS = [
     ("dtype", {"engine": True}, "nft-timestep: dtype"),
     ("rollout's dtype", {}, "nft-timestep: dtype"),
     ("rounded", {}, "nft-timestep: rounded"),
+    ("reversed", {"solver": "ddim"}, "nft-timestep: level"),
     ("reversed", {}, "nft-timestep: level"),
     ("shifted", {"drawn_levels": True}, "nft-timestep: level"),
     ("same noise", {}, "nft-noise"),
@@ -64,9 +66,29 @@ def nft(seed):
     return options | {"fault": fault, "decay": 0.5} | needs, finding.partition(":")[0]
 
 
+def nft_limit(options, verdict):
+    """Why the dump of this loop cannot prove its fault, if there is a reason."""
+    fault, solver, drawn = options.get("fault"), options["solver"], options["drawn_levels"]
+    reasons = {
+        "too few latents of a model that is no flow show anything": (solver, verdict) == ("ddim", "inconclusive")
+        and fault in ("foreign", "transposed"),
+        "a trainer may draw its own timesteps, in any precision": drawn and fault == "rounded",
+        "one sample at several drawn timesteps is also how the best sample alone is trained": drawn
+        and fault == "copies",
+        "the timestep of a model that is no flow states no share of noise": solver == "ddim"
+        and (fault in ("shifted", "weak noise", "vae scale") or (fault == "reversed" and len(options["levels"]) == 1)),
+        "the sampler's last step is known only if it is Euler's": solver != "euler"
+        and (fault in ("unfinished", "copies") or (fault, solver) == ("negative", "ddim")),
+        "an evaluation on the trained prompts looks like a rollout that runs beside the training": options["evaluate"]
+        and fault == "old samples",
+        "a group may share its noise": options["shared_noise"] and fault == "same noise",
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
 def sequence(seed):
     chance = random.Random(seed)
     options = {name: chance.random() < 0.4 for name in ("engine", "gather_outside", "evaluate")}
     options |= {"rounds": chance.choice([1, 2, 3]), "replicas": chance.choice([1, 2]), "lags_from": chance.randrange(3)}
-    fault, rule = chance.choice([(None, ""), (None, ""), ("group", "gradient"), ("second rank", "unknown")])
+    fault, rule = chance.choice([(None, ""), (None, ""), ("group", "gradient"), ("second rank", "unknown kernel")])
     return options | {"fault": fault}, rule

@@ -20,6 +20,8 @@ _ROUNDING = 0.02
 _MOST_POOLED, _LEVELS = 2048, 20
 # Two draws of noise that are this alike are one. It is known only under this much of it.
 _SAME_NOISE, _NOISY = 0.9, 0.5
+# What a rule over many rows needs: so many of them, at levels that lie this far apart.
+_FEWEST, _APART = 8, 0.1
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,22 @@ class Noising:
         traced = [source for source in self._pooled if source.is_traced]
         by_squares = sum(abs(math.hypot(s.signal, s.noise) - 1) < abs(s.signal + s.noise - 1) / 2 for s in traced)
         return max(map(schedules[1].level, times.values())) > 0.5 and 2 * by_squares <= len(traced)
+
+    @property
+    def holds_no_sample(self) -> bool:
+        """With no stated share to go by: whether the latents show only what the samples have in common."""
+        traced = [source for source in self._pooled if source.is_traced]
+        return len(traced) >= _FEWEST and 3 * sum(source.stands_out for source in traced) < len(traced)
+
+    @property
+    def runs_backwards(self) -> bool:
+        """Whatever a timestep means, a latent has more noise where the sampler's had more."""
+        shown = [(s.level, s.noise / (s.signal + s.noise)) for s in self._pooled if s.stands_out]
+        return (
+            len(shown) >= _FEWEST
+            and np.ptp(shown, axis=0).min() > _APART
+            and np.corrcoef(*np.array(shown).T)[0, 1] < -0.5
+        )
 
     def _errors(self, source: Source) -> _Errors:
         clean = source.clean

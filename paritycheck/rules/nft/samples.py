@@ -26,6 +26,8 @@ def _check(case: Case) -> Iterator[Entry]:
         return
     found = _shape(case, nft) or _last_step(nft) or _misfit(nft) or _kept_part(nft) or _copies(nft) or _negative(nft)
     is_traced = any(source.is_traced for source in noised.sources.values())
+    # Without a stated share of noise, only a sample that stands out from the others shows where a latent is from.
+    is_shown = is_traced and (nft.noising.is_flow or any(source.stands_out for source in noised.sources.values()))
     if found and (is_traced or len(case.run.split) == 1) and not case.run.gaps:
         kind, summary, fix = found
         confidence: Confidence = "confirmed" if is_traced else "likely"
@@ -34,9 +36,9 @@ def _check(case: Case) -> Iterator[Entry]:
         )
     elif found:
         yield doubt(RULE.id, f"{found[1]} The dumps may be of two runs, or lack a part of the rollout")
-    elif is_traced and not nft.noising.is_flow:
+    elif is_shown and not nft.noising.is_flow:
         yield note(RULE.id, "The model's timestep states no share of noise, so the latents' scale was not judged.")
-    elif not (is_traced or case.run.is_window):
+    elif not (is_shown or case.run.is_window):
         yield doubt(
             RULE.id, "Every trained latent is too noisy to show its sample. Capture a run with a lower timestep"
         )
@@ -60,6 +62,8 @@ def _last_step(nft: Nft) -> tuple[str, str, str] | None:
 
 
 def _misfit(nft: Nft) -> tuple[str, str, str] | None:
+    if not nft.noising.is_flow and nft.noising.holds_no_sample:
+        return "foreign", "The trained latents resemble the rollout's samples, and hold none of them.", _PASS_ON
     if not (misfits := nft.noising.misfits) or is_other_level(misfits):
         return None
     rows = f"{sum(len(misfit.sources) for misfit in misfits)} of {counted(len(nft.noising.sources), 'trained latent')}"
@@ -88,8 +92,11 @@ def _kept_part(nft: Nft) -> tuple[str, str, str] | None:
 def _copies(nft: Nft) -> tuple[str, str, str] | None:
     """One sample is trained many times at one timestep, in every prompt that has others which never are."""
     traced = [source for source in nft.noising.sources if source.is_traced]
-    used = {sample for source in traced for sample in source.plausible}
-    uses = Counter((source.row.record.optimizer_steps, source.sample, source.row.timestep()) for source in traced)
+    certain = [source for source in traced if len(source.plausible) == 1]
+    used = {source.sample for source in certain}
+    # Under more noise several samples fit. That speaks for another only if none of them is known to be trained.
+    used |= {sample for source in traced if used.isdisjoint(source.plausible) for sample in source.plausible}
+    uses = Counter((source.row.record.optimizer_steps, source.sample, source.row.timestep()) for source in certain)
     groups: dict[tuple, list[bool]] = {}
     for sample in nft.noised.samples:
         groups.setdefault((sample.last.record.weights, *(row.cond() for row in sample.rows)), []).append(sample in used)

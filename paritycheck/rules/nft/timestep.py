@@ -98,7 +98,11 @@ def _rounded(case: Case, ours: np.ndarray, theirs: np.ndarray) -> str | None:
 
 
 def _level(nft: Nft, site: str) -> Finding | None:
-    if not is_other_level(misfits := nft.noising.misfits):
+    if not nft.noising.is_flow and nft.noising.runs_backwards:
+        summary = "The latents have least noise at the timesteps where the sampler's had most."
+        return _finding(site, "level", summary, "Noise each sample for the very timestep that the DiT is given.")
+    # A latent from before the sampler's end has noise of its own.
+    if not is_other_level(misfits := nft.noising.misfits) or nft.noising.last_step_taken() is not None:
         return None
     worst = max((one for one in misfits if one.is_traced), key=lambda one: abs(one.noise - one.level))
     return _finding(
@@ -118,8 +122,8 @@ RULE = Rule(
     evidence="Units and dtypes are read from the calls. A timestep is rounded if a cast of one side's values gives all "
     "of the other's. The share of noise in each latent is measured against the sample that it was made from, and must "
     "lie within six standard errors of what the timestep states.",
-    healthy="The trainer may use only some of the rollout's timesteps, or draw its own. The share of noise is not "
-    "judged for a model that is no flow, such as DDPM's.",
+    healthy="The trainer may use only some of the rollout's timesteps, or draw its own. For a model that is no flow, "
+    "such as DDPM's, the share of noise need only rise and fall with the sampler's.",
     fix="Compute the timestep once, use it for the noising, and pass it to the DiT as the rollout does.",
     checks=(_check,),
     rank=10,
