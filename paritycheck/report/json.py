@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from paritycheck.result import Result
 
@@ -11,7 +12,11 @@ FORMAT_VERSION = 1
 
 
 def render(result: Result) -> str:
-    report = {"format": FORMAT_VERSION, "verdict": result.verdict, **msgspec.to_builtins(result)}
+    report = {
+        "format": FORMAT_VERSION,
+        "verdict": result.verdict,
+        **msgspec.to_builtins(result, enc_hook=np.generic.item),
+    }
     # Strict JSON has no NaN or infinity.
     strict = json.loads(json.dumps(report), parse_constant=lambda _: None)
     return json.dumps(strict, indent=2) + "\n"

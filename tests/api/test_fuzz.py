@@ -20,8 +20,8 @@ CASES = {
     "config": 100,
     "plain": 100,
 }
-# A setting that no float can hold, and an underflow among no elements.
-HARD = [("dump", 1372), ("windows", 706)]
+# A setting that no float can hold, an underflow among no elements, and a figure that is numpy's.
+HARD = [("dump", 1372), ("windows", 706), ("windows", 203)]
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(100, marks=pytest.mark.extended)])

@@ -128,6 +128,7 @@ def test_a_fault_is_named_and_a_healthy_loop_passes(seed, tmp_path):
 
 
 DRAWS = {"training": chain.draw, "nft": shapes.nft, "sequence": shapes.sequence}
+LIMITS = {"training": chain.limit, "nft": shapes.nft_limit}
 
 
 def outcome_of_training(kind, seed, folder):
@@ -147,7 +148,7 @@ def outcome_of_training(kind, seed, folder):
         return "right" if result.verdict == "parity" and not seen else f"false alarm: {seen or result.verdict}"
     if seen and seen[0] in rule.split():
         return "right"
-    limit = kind == "nft" and result.verdict != "mismatch" and shapes.nft_limit(options, result.verdict)
+    limit = result.verdict != "mismatch" and kind in LIMITS and LIMITS[kind](options, result)
     return limit or f"{'false pass' if result.verdict == 'parity' else 'wrong'}: {seen}"
 
 

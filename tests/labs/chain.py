@@ -19,7 +19,7 @@ HEALTHY = [
     # The update is the optimizer's.
     *["foreach groups", "two-optimizers clip", "sgd", "closure", "lookahead updates=2", "warm-up", "decay", "masters"],
     *["ema-swap", "ema resumed", "ema-cast resumed", "ema-cast"],
-    *["masters scaler clip", "masters clip-value"],
+    *["masters scaler clip", "masters clip-value", "two-optimizers warm-up buffer"],
 ]
 
 # The first finding, as "rule: kind".
@@ -51,6 +51,7 @@ FAULTS = {
     "ref-timestep": "reference: inputs",
     "ref-prompt": "reference: inputs",
     "ref-latent": "reference: inputs",
+    "ref-latent kl-apart": "reference: inputs",
     "ref-unguided cfg='split'": "reference: branch",
     "kl-sign": "reference: sign",
     "recompute-scale resumed ckpt='blocks'": "recompute: activations",
@@ -84,6 +85,7 @@ FAULTS = {
     "reload-one": "overwritten: reset",
     "ema-half resumed": "stuck-average: rounds-away",
     "ema-half": "stuck-average: rounds-away",
+    "ema-half masters": "stuck-average: rounds-away",
     "ema-half-in-place resumed": "stuck-average: rounds-away",
 }
 
@@ -127,6 +129,23 @@ _CHOICES = [
     (["warm-up", "decay"], ["learning-rate", "overwritten", "stuck-average", "clip-range"]),
     (["ema-swap", "ema", "ema-cast"], ["overwritten", "stuck-average"]),
 ]
+
+
+def limit(options, result):
+    """Why the dump of this loop cannot prove its fault, if there is a reason."""
+    names = set(options["habits"])
+    reasons = {
+        "a loss that chooses with where() shows its side only in samples outside the range": {"clip-side", "where"}
+        <= names,
+        "unscaling divides a gradient that was not cleared by the scale, so none of it is left": {
+            "never-zero",
+            "scaler",
+        }
+        <= names,
+        "weights that move elsewhere than back may have been merged or projected": "ema-left-in" in names
+        and any(text.startswith("overwritten") for text in result.warnings),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def draw(seed):

@@ -60,7 +60,7 @@ class Lookahead(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure=None):
-        self.inner.step()
+        self.inner.step(closure)
         self.count += 1
         for slow, weight in zip(self.slow, self.param_groups[0]["params"], strict=True) if self.count % 2 == 0 else ():
             weight.copy_(slow.lerp_(weight, 0.5))

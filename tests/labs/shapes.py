@@ -66,11 +66,11 @@ def nft(seed):
     return options | {"fault": fault, "decay": 0.5} | needs, finding.partition(":")[0]
 
 
-def nft_limit(options, verdict):
+def nft_limit(options, result):
     """Why the dump of this loop cannot prove its fault, if there is a reason."""
     fault, solver, drawn = options.get("fault"), options["solver"], options["drawn_levels"]
     reasons = {
-        "too few latents of a model that is no flow show anything": (solver, verdict) == ("ddim", "inconclusive")
+        "too few latents of a model that is no flow show anything": (solver, result.verdict) == ("ddim", "inconclusive")
         and fault in ("foreign", "transposed"),
         "a trainer may draw its own timesteps, in any precision": drawn and fault == "rounded",
         "one sample at several drawn timesteps is also how the best sample alone is trained": drawn

@@ -159,12 +159,17 @@ class LossWatch:
             earlier = tally.record(optimizer, holds=bool(part.holds)) if tally else {}
             if is_new:
                 models = [(instance.number, model) for model, instance in list(self._models.instances.items())]
-                earlier["averages"] = tuple(self._averages.record(models, {id(each.tensor) for each in step.weights}))
+                trained = {id(each.tensor) for each in step.weights} if part.holds else {*names.weights}
+                earlier["averages"] = tuple(self._averages.record(models, trained))
                 earlier |= self._left_out(optimizer, names) if part.holds else {}
         if step.weights:
             for outer in self._open:
                 earlier, outer.earlier, outer.is_outer = outer.earlier | earlier, {}, True
             self._open.append(_OpenStep(step, sink.writer, sink.writer.seq, earlier))
+
+    @guards_loss
+    def idle_step(self, optimizer: Any) -> None:
+        self._tallies.take(optimizer)
 
     def _left_out(self, optimizer: Any, names: Names) -> dict[str, tuple[str, ...]]:
         own = {*map(id, weights_of(optimizer))}

@@ -37,6 +37,9 @@ class Listener(Protocol):
 
     def after_step(self, optimizer: Any, step: OptimizerStep) -> None: ...
 
+    def idle_step(self, optimizer: Any) -> None:
+        """Of a DiT's optimizer, at a rate of zero and outside any update."""
+
 
 def _is_idle(optimizer: Any) -> bool:
     """A step at a rate of zero changes no weight. `get_optimizer_state_dict` takes one, and so does a warm-up."""
@@ -126,6 +129,8 @@ class Updates:
         self._running.setdefault(optimizer, []).append(step)
         if self.listener and step and step.update is not None:
             self.listener.before_step(optimizer, step)
+        elif self.listener and step and step.holds:
+            self.listener.idle_step(optimizer)
 
     @guards_updates
     def _close(self, optimizer: Any) -> None:

@@ -84,7 +84,11 @@ def _inputs(case: Case, job: Job) -> Iterator[Entry]:
                 return
             lacking += bool(alone and not stray)
     every = case.training.turns[job]
-    if not shared and len(turns) == len(every) > len(job.updates) and all(turn.backward.ratios for turn in turns):
+    # One forward may have several backward passes, such as one for each term.
+    beside, scored, calls = (
+        {t.trained[0] for t in own} for own in (turns, (t for t in every if t.backward.ratios), every)
+    )
+    if not shared and beside == scored == calls and len(calls) > len(job.updates):
         summary = "Each loss has a reference pass beside it, and that pass never has the policy's latents."
         yield proven(RULE, LOSS_SITE, "inputs", summary, _SAME_INPUTS)
     elif lacking > shared / 2:
