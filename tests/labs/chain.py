@@ -19,7 +19,7 @@ HEALTHY = [
     # The update is the optimizer's.
     *["foreach groups", "two-optimizers clip", "sgd", "closure", "lookahead updates=2", "warm-up", "decay", "masters"],
     *["ema-swap", "ema resumed", "ema-cast resumed", "ema-cast"],
-    *["masters scaler clip", "masters clip-value", "two-optimizers warm-up buffer"],
+    *["masters scaler clip", "masters clip-value", "two-optimizers warm-up buffer", "lookahead closure probe"],
 ]
 
 # The first finding, as "rule: kind".
@@ -44,6 +44,7 @@ FAULTS = {
     "kl-detached masked": "detached-term: reference",
     "kl-item": "detached-term: reference",
     "policy-detached": "detached-term: policy",
+    "policy-detached probe": "detached-term: policy",
     "policy-detached masked": "detached-term: policy",
     "ref-is-policy": "reference: is-policy",
     "ref-is-policy kl-k3": "reference: is-policy",

@@ -3,6 +3,7 @@
 import pytest
 
 from paritycheck import compare
+from paritycheck.dump.reader import open_dump
 from tests.labs.forks import captured, zoo
 
 TEXT, extended = "encoder_hidden_states", pytest.mark.extended
@@ -38,6 +39,8 @@ def test_a_healthy_run_has_parity(tmp_path, name, habits):
     result, (gap, _) = judged(tmp_path, name, *habits)
     assert (result.verdict, gap, result.warnings) == ("parity", 0, ())
     assert result.rows.paired == (12 if "guided" in habits else 6) and result.loss.ratio.judged == 6
+    places = {event.record.place for event in open_dump(tmp_path).folders[0].events if event.record.kind == "call"}
+    assert all("tests/labs/" in place for place in places), places
 
 
 @pytest.mark.parametrize("name", models("z_image", "flux2", "sd", "upward", "nameless", "ported"))

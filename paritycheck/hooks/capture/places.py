@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import os
 import sys
 from types import CodeType, FrameType
 from typing import Any
 
 # These only pass a call on.
 _WRAPPERS = ("paritycheck.hooks", "torch", "peft", "accelerate", "deepspeed", "contextlib")
+_HOOKS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @functools.lru_cache(maxsize=1024)
@@ -22,7 +24,8 @@ def _location(code: CodeType, line: int) -> str:
 
 def caller() -> str | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _passes_on(str(frame.f_globals.get("__name__"))):
+    # The wrapper of a model on trial has that model's globals.
+    while frame and (_passes_on(str(frame.f_globals.get("__name__"))) or frame.f_code.co_filename.startswith(_HOOKS)):
         frame = frame.f_back
     return None if frame is None else _location(frame.f_code, frame.f_lineno)
 

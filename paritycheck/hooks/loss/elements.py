@@ -20,8 +20,7 @@ def flat(tensor: Tensor | None) -> Tensor | None:
     local = None if tensor is None else plain(tensor)
     if local is None or not has_memory(local):
         return None
-    local = local.detach() if local.requires_grad else local
-    return local if local.dim() == 1 else local.reshape(-1)
+    return (local.detach() if local.requires_grad else local).flatten()
 
 
 def sample(elements: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paritycheck.dump.fingerprints import digest, digest_array
+from paritycheck.dump.fingerprints import digest
 from paritycheck.dump.loss import Drift, Optimizer, Trained
 from paritycheck.hooks.loss.elements import Gathered, flat, sample, spread
 from paritycheck.hooks.loss.optimizers import describe, has_state, is_torchs, number, pending_scale, rounding_of
@@ -167,8 +167,8 @@ class Step:
                     rate=weight.rate,
                     full_rate=weight.full_rate,
                     plain_optimizer=plain_optimizer,
-                    before=f"{digest_array(old[span]):016x}",
-                    after=f"{digest_array(new[span]):016x}",
+                    before=f"{digest(old[span].data.cast('B')):016x}",
+                    after=f"{digest(new[span].data.cast('B')):016x}",
                     was_zero=not filled[index],
                     change=change if math.isfinite(change) else None,
                     pulled=pulled[index],

@@ -55,6 +55,8 @@ class Updates:
         self.listener: Listener | None = None
         # Since the last update: a DiT was called, and a gradient was computed or is about to be.
         self._called = self._differentiated = False
+        # A step with a closure has begun, and has not yet called it. It may hand it on to another optimizer's step.
+        self._closure_is_due = False
         # The last update that changed the weights.
         self._applied = 0
         # One optimizer's step may call another's, or its own base class's. None stands for a skipped step.
@@ -73,7 +75,7 @@ class Updates:
         patches.undo.enter_context(register_optimizer_step_post_hook(self._post_hook))
 
     def called(self) -> None:
-        self._called = True
+        self._called, self._closure_is_due = True, False
 
     def differentiated(self) -> None:
         self._differentiated = True
@@ -119,7 +121,8 @@ class Updates:
         # An idle step with no gradient is one that torch takes only to make the optimizer's state.
         if not on_a_dit or (not has_gradient and _is_idle(optimizer)):
             return OptimizerStep(holds, None, has_closure)
-        return OptimizerStep(holds, self._count(has_gradient), has_closure)
+        is_handed_on, self._closure_is_due = has_closure and self._closure_is_due, has_closure
+        return OptimizerStep(holds, self._count(has_gradient and not is_handed_on), has_closure)
 
     @guards_updates
     def _before(self, optimizer: Any, has_closure: bool) -> None:
@@ -138,7 +141,7 @@ class Updates:
         if not steps or (step := steps.pop()) is None:
             return
         if step.update is not None:
-            self._called = self._differentiated = False
+            self._called = self._differentiated = self._closure_is_due = False
         self._record(optimizer, step)
         if self.listener and step.update is not None:
             self.listener.after_step(optimizer, step)

@@ -57,6 +57,8 @@ def storage_from(tensor: Tensor) -> memoryview:
 
 def extent(tensor: Tensor) -> int:
     """The bytes from the start of a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 

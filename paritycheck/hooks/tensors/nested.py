@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ _MAX_ARGUMENT = 1 << 16
 _Rows = Callable[[str, list[Any]], list[tuple[str, Any]] | None]
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -74,9 +74,11 @@ def turns_of(run: Run, job: Job) -> Iterator[Turn]:
                 calls[event.folder].append(event)
     for folder, own in calls.items():
         seqs, by_seq, start = [call.record.seq for call in own], {call.record.seq: call for call in own}, 0
+        last: Turn | None = None
         for backward in job.files[folder].backwards:
             end = start if backward.seq is None else bisect_left(seqs, backward.seq)
-            trained = [by_seq[seq] for seq in backward.calls if seq in by_seq]
-            if trained:
-                yield Turn(backward, trained, [call for call in own[start:end] if call not in trained])
+            if trained := [by_seq[seq] for seq in backward.calls if seq in by_seq]:
+                # One forward may have several backward passes, such as one for each term.
+                again = last.beside if last and last.trained == trained else []
+                yield (last := Turn(backward, trained, [*again, *(c for c in own[start:end] if c not in trained)]))
             start = end

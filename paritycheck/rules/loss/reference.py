@@ -84,7 +84,6 @@ def _inputs(case: Case, job: Job) -> Iterator[Entry]:
                 return
             lacking += bool(alone and not stray)
     every = case.training.turns[job]
-    # One forward may have several backward passes, such as one for each term.
     beside, scored, calls = (
         {t.trained[0] for t in own} for own in (turns, (t for t in every if t.backward.ratios), every)
     )
