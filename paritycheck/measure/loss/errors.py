@@ -7,7 +7,7 @@ import numpy as np
 
 from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.limits import roundoff
-from paritycheck.measure.transitions import Draw, rms
+from paritycheck.measure.transitions import Draw, rms, sampled
 from paritycheck.numerics.dtypes import cast, widen
 from paritycheck.run.rows import DumpRow, Pair
 
@@ -26,6 +26,14 @@ def latent_roundoff(rows: Sequence[DumpRow]) -> float:
 def outputs_are_equal(pair: Pair) -> bool:
     ours, theirs = pair.left.site(OUTPUT), pair.right.site(OUTPUT)
     return ours is not None and theirs is not None and ours.digest == theirs.digest
+
+
+def output_distance(pair: Pair) -> float:
+    """The RMS of the difference. It is infinite where the dumps do not show it."""
+    size = math.prod(found.shape) if (found := pair.left.site(OUTPUT)) else 0
+    ours, theirs = (sampled(row.site(OUTPUT), size) for row in (pair.left, pair.right))
+    distance = math.inf if ours is None or theirs is None else rms(ours - theirs)
+    return distance if math.isfinite(distance) else math.inf
 
 
 def mean_error(drawn: Draw, pairs: Sequence[Pair], latent_unit: float) -> float | None:

@@ -27,6 +27,8 @@ _LOG_PROB_FLOOR, _SINE_FLOOR = 3e-5, 1e-4
 _DROWNED = 0.2
 # With no noise in sight, it is taken to be this share of the latent, which few steps go below.
 _FAINTEST_NOISE = 0.02
+# The most by which a step that is not in sight is taken to magnify an output's error: guidance and a steep schedule.
+_STEEPEST = 64
 _CANDIDATES = 3
 
 
@@ -135,7 +137,7 @@ class Reader:
         self._latent_unit = errors.latent_roundoff(pairing.rows[1])
         self._transitions = lru_cache(maxsize=256)(self._transitions_of)
         self._events: dict[Folder, dict[int, Event]] = {}
-        self.outputs_are_equal = all(map(errors.outputs_are_equal, matching.pairs))
+        self._outputs_are_equal = all(map(errors.outputs_are_equal, matching.pairs))
         self._is_replayed_whole = not (partners.missing_branches or partners.unpaired)
 
     def samples(self, folder: Folder, ratio: Ratio, update: int) -> list[Sample] | None:
@@ -192,7 +194,7 @@ class Reader:
         if found:
             # Samples with shared noise have equal inputs at the first step, and only the noise drawn tells them apart.
             sample = min(found, key=lambda one: (math.inf if one.sine is None else one.sine, -(one.tolerance or 0)))
-        elif not drawn and self.outputs_are_equal:
+        elif not drawn:
             sample = replace(sample, tolerance=self._without_steps(sample))
         if sample.tolerance is None:
             return sample
@@ -233,14 +235,18 @@ class Reader:
         return replace(sample, residuals=[row], sine=sine, allowed_sine=2.5 * error / noise + _SINE_FLOOR)
 
     def _without_steps(self, sample: Sample) -> float | None:
-        """The outputs are bit-exact, so only rounding in the two steps can move the ratio."""
+        """Only rounding in the two steps, and what the outputs differ by, can move the ratio."""
+        apart = 0.0 if self._outputs_are_equal else max(map(errors.output_distance, sample.pairs))
+        # What differs may be a branch that is in no graph.
+        if not (apart or self._outputs_are_equal):
+            return None
         row = sample.pairs[0].left
         latent, size, output = rms(widen(row.sketch)), math.prod(row.latent.shape), row.site(OUTPUT)
         noises = [math.sqrt(each.mean_square) for each in sample.residuals if each.residual.unscaled]
         noise = min(noises, default=_FAINTEST_NOISE * latent)
         size = min([size, *(each.residual.row_size for each in sample.residuals)])
         values = None if output is None else sampled(output, math.prod(output.shape))
-        error = self._latent_unit * (latent + noise)
+        error = self._latent_unit * (latent + noise) + _STEEPEST * apart
         error += 2 * roundoff(output.dtype if output else "") * (latent if values is None else rms(values))
         return errors.log_prob_error(error, noise, size, None) if error < _DROWNED * noise else None
 

@@ -11,10 +11,14 @@ from paritycheck.result import Finding
 from paritycheck.result.entry import Entry, fault, warning
 from paritycheck.rules.loss.clip_range import leaves_out_one
 from paritycheck.rules.rule import Rule
+from paritycheck.rules.step.untapped import suspect_step
 from paritycheck.standards.metrics import round_up
 
 # Shares of the on-policy samples. A healthy run clips none of them.
 MOST_CLIPPED, NOTICEABLE = 0.1, 0.01
+_UNSEEN_STEP = (
+    "A wrong step or wrong old log-probs would look the same. Give both sides' step to --tap to rule them out."
+)
 
 
 def range_for(samples: Sequence[Sample]) -> float | None:
@@ -49,6 +53,11 @@ def _check(case: Case) -> Iterator[Entry]:
         cause=RULE.id, site=RATIO_SITE, confidence="confirmed", summary=summary, fix=fix, settings=settings
     )
     if len(clipped) > MOST_CLIPPED * len(samples):
+        # Each way out would hide a wrong step, which the test of the ratio could not look for in these.
+        if unjudged := [sample for sample in clipped if sample.tolerance is None and sample.step is None]:
+            if cause := suspect_step(case, unjudged):
+                yield fault(replace(cause, evidence=(summary,)))
+            finding = replace(finding, evidence=(_UNSEEN_STEP,))
         yield replace(fault(finding), is_consequence=True)
     else:
         summary += " That loses a little of the gradient, which a run can live with, or is the edge of a larger gap."
