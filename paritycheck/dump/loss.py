@@ -101,8 +101,8 @@ class Term(Struct, frozen=True, kw_only=True):
     """A term of the loss that depends on recorded calls, other than the ratio's."""
 
     square: bool
-    # The two things that it compares are equal in every element.
-    vanishes: bool
+    # The RMS of the difference between the two things that it compares, where it is such a term.
+    size: float | None = None
     # That of its weight in the loss. It is 0 for a weight of zero, and for weights of both signs.
     sign: Annotated[int, Meta(ge=-1, le=1)]
 

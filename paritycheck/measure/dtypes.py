@@ -15,3 +15,9 @@ def weight_dtype(row: DumpRow) -> str | None:
     weights = row.event.folder.weights(row.record.weights)
     dtypes = Counter(w.dtype for w in weights if w.name == "weight" and len(w.shape) > 1 and is_float(w.dtype))
     return dtypes.most_common(1)[0][0] if dtypes else None
+
+
+def activation_dtype(row: DumpRow) -> str | None:
+    """That of most modules' outputs. It alone shows an autocast which the model enters itself."""
+    dtypes = Counter(slot.dtype for slot in row.event.layout.slots if slot.role == "output" and is_float(slot.dtype))
+    return dtypes.most_common(1)[0][0] if dtypes else None

@@ -1,7 +1,7 @@
 """Loops drawn at random, with one fault or none, are judged as their own log-prob gaps say.
 
-`python -m tests.comparator.test_random_loops DRAWS [FIRST SEED [training|nft|sequence]]` prints each wrong verdict,
-and the counts.
+`python -m tests.comparator.test_random_loops DRAWS [FIRST SEED [KIND]]` prints each wrong verdict,
+and the counts. The kinds are the keys of DRAWS.
 """
 
 import random
@@ -14,7 +14,7 @@ import pytest
 
 from paritycheck import InputError, compare
 from paritycheck.dump.reader import open_dump
-from tests.labs import chain, forks, shapes
+from tests.labs import chain, forks, kernels, shapes
 from tests.labs.forks import captured, dump_loop
 
 DIT_FAULTS = ["t_round", "x_round", "x_scale", "x_noise", "off_by_one", "cond_roll", "cond_wrong", "x_nan", "weights"]
@@ -127,13 +127,23 @@ def test_a_fault_is_named_and_a_healthy_loop_passes(seed, tmp_path):
     assert not outcome(seed, tmp_path).startswith(("false", "wrong")), draw(seed)
 
 
+def behind_kernels(draw_one):
+    def drawn(seed):
+        options, rule = draw_one(seed)
+        return options | {"kernels": kernels.KINDS[seed % len(kernels.KINDS)]}, rule
+
+    return drawn
+
+
 DRAWS = {"training": chain.draw, "nft": shapes.nft, "sequence": shapes.sequence}
+DRAWS |= {f"{kind}+kernels": behind_kernels(DRAWS[kind]) for kind in ("training", "nft")}
 LIMITS = {"training": chain.limit, "nft": shapes.nft_limit}
 
 
 def outcome_of_training(kind, seed, folder):
     """The same for a loop with habits, and perhaps a fault, of its loss, its update or its ranks."""
     options, rule = DRAWS[kind](seed)
+    kind, _, inexact = kind.partition("+")
     if kind == "training":
         dumps = dump_loop(folder, **options)[0]
     else:
@@ -143,20 +153,27 @@ def outcome_of_training(kind, seed, folder):
         result = compare(*dumps)
     except InputError as error:
         return f"wrong: {error}"
-    seen = [*(finding.cause for finding in result.findings), *(f"a warning, {text}" for text in result.warnings)]
+    seen = [*(finding.cause for finding in result.standing), *(f"a warning, {text}" for text in result.warnings)]
+    passes = result.verdict == "parity"
+    # With no flag, rounding is reported too, and after every fault.
+    if inexact and result.findings and all(finding.is_rounding for finding in result.findings):
+        passes, seen = not (result.failures or result.doubts), seen[len(result.findings) :]
     if not rule:
-        return "right" if result.verdict == "parity" and not seen else f"false alarm: {seen or result.verdict}"
+        return "right" if passes and not seen else f"false alarm: {seen or result.verdict}"
     if seen and seen[0] in rule.split():
         return "right"
-    limit = result.verdict != "mismatch" and kind in LIMITS and LIMITS[kind](options, result)
-    return limit or f"{'false pass' if result.verdict == 'parity' else 'wrong'}: {seen}"
+    limit = (passes or result.verdict != "mismatch") and kind in LIMITS and LIMITS[kind](options, result)
+    return limit or f"{'false pass' if passes else 'wrong'}: {seen}"
 
 
 @pytest.mark.parametrize(
     ("kind", "seed"),
     [
         pytest.param(kind, seed, marks=[pytest.mark.extended] * (seed >= quick))
-        for kind, quick, count in (("training", 8, 150), ("nft", 6, 150), ("sequence", 2, 30))
+        for kind, quick, count in (
+            *[("training", 8, 150), ("nft", 6, 150), ("sequence", 2, 30)],
+            *[("training+kernels", 0, 90), ("nft+kernels", 2, 60)],
+        )
         for seed in range(count)
     ],
 )

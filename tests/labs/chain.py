@@ -16,6 +16,7 @@ HEALTHY = [
     # The optimizer gets what the backward passes made.
     *["clip", "clip-value", "clip-groups", "scaler clip", "scaler fused", "scaler fused clip", "averaged", "buffer"],
     *["zero-first", "zero-kept", "probe", "spike", "clip-by-scale", "closure clip"],
+    *["kl kernels='no_grad'", "kl-k3 resumed recompute=True kernels='any' ckpt='reentrant'"],
     # The update is the optimizer's.
     *["foreach groups", "two-optimizers clip", "sgd", "closure", "lookahead updates=2", "warm-up", "decay", "masters"],
     *["ema-swap", "ema resumed", "ema-cast resumed", "ema-cast"],
@@ -47,6 +48,10 @@ FAULTS = {
     "policy-detached probe": "detached-term: policy",
     "policy-detached masked": "detached-term: policy",
     "ref-is-policy": "reference: is-policy",
+    "ref-is-policy kernels='no_grad'": "reference: is-policy",
+    "ref-shares kl-k3 kernels='any'": "reference: is-policy",
+    "kl-sign kernels='no_grad'": "reference: sign",
+    "policy-detached kernels='no_grad'": "detached-term: policy",
     "ref-is-policy kl-k3": "reference: is-policy",
     "ref-shares kl-mse": "reference: is-policy",
     "ref-timestep": "reference: inputs",
@@ -98,6 +103,7 @@ WARNINGS = {
     "advantage-zero": "advantage",
     "clip-side": "clip-range",
     "kl-detached entropy": "detached-term",
+    "policy-detached masked kernels='no_grad'": "detached-term",
     "clip-each": "accumulation",
     "decay-early": "learning-rate",
     "group-at-zero": "learning-rate",
@@ -143,6 +149,12 @@ def limit(options, result):
             "scaler",
         }
         <= names,
+        "behind other kernels, a loss that is only a slight distance may be a distillation": "kernels" in options
+        and "policy-detached" in names
+        and any(text.startswith("detached-term") for text in result.warnings),
+        "behind other kernels, no term is exactly zero to show which branches it compares": "kernels" in options
+        and "ref-unguided" in names
+        and any(text.startswith("reference") for text in result.warnings),
         "weights that move elsewhere than back may have been merged or projected": "ema-left-in" in names
         and any(text.startswith("overwritten") for text in result.warnings),
     }

@@ -30,9 +30,11 @@ def captured(out, program, *args, capture=None, **kwargs):
 # The programs are imported in the child, so that the process which compares needs no diffusers.
 
 
-def loop(mode, **options):
+def loop(mode, kernels=None, **options):
+    from tests.labs.kernels import use
     from tests.labs.loop import run
 
+    use(kernels)
     return run(mode, **options)
 
 
@@ -48,9 +50,11 @@ def zoo(name, *options):
     return run(name, *options)
 
 
-def nft(**options):
+def nft(kernels=None, **options):
+    from tests.labs.kernels import use
     from tests.labs.nft import run
 
+    use(kernels)
     return run(**options)
 
 

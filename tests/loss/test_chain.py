@@ -15,6 +15,9 @@ def judged(folder, case, **options):
 
 
 def told(result):
+    """Rounding alone is taken for parity here, and must come after every fault."""
+    if result.findings and all(one.is_rounding for one in result.findings) and not result.failures:
+        return ["parity"]
     return [result.verdict, *(f"{one.cause}: {one.kind}" for one in result.findings[:1])]
 
 
@@ -90,3 +93,15 @@ def test_a_solver_without_noise_needs_fresh_starts(tmp_path, seeds):
     captured(tmp_path, nft, seeds)
     expected = ["parity"] if seeds == "fresh" else ["mismatch", f"same-noise: {seeds}"]
     assert told(result := paritycheck.compare(tmp_path)) == expected, said(result)
+
+
+def with_autocast_inside(mode, **options):
+    from tests.labs import forks, habits
+
+    habits.Toy.forward, habits.CLIP = torch.autocast("cpu", torch.bfloat16)(habits.Toy.forward), 0.05
+    return forks.loop(mode, **options)
+
+
+def test_a_model_that_enters_autocast_itself_may_recompute_with_its_rounding(tmp_path):
+    result = judged(tmp_path, "resumed ckpt='reentrant' kernels='any'", program=with_autocast_inside)
+    assert told(result) == ["parity"], said(result)

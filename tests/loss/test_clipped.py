@@ -76,10 +76,10 @@ def test_a_standard_that_claims_parity_for_a_spoiled_run_opens_and_the_run_fails
 )
 def test_behind_other_kernels_and_with_no_tap_a_fault_is_not_told_as_a_narrow_range(judge, dtype, fault, cause):
     result = judge(dtype=dtype, taps="none", fault=fault, prepare=rounding_otherwise)
-    assert causes(result) == ["kernel", cause], said(result)
+    assert causes(result) == [cause, "kernel"], said(result)
 
 
 def test_behind_other_kernels_and_with_no_tap_a_wide_range_hides_no_fault(judge):
     options = {"taps": "none", "clip": 0.9, "prepare": rounding_otherwise}
-    assert causes(judge(fault="shuffled", **options)) == ["kernel", "old-log-prob"]
+    assert causes(judge(fault="shuffled", **options)) == ["old-log-prob", "kernel"]
     assert causes(healthy := judge(**options)) == ["kernel"] and healthy.loss.ratio.judged == 16

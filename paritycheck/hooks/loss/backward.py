@@ -116,13 +116,13 @@ class _Ratio:
 
 class _Term:
     def __init__(self, found: Summand) -> None:
-        self._square, self._vanishes = found.square, found.vanishes
+        self._square, self._size = found.square, found.size
         self.gradient = _Arriving(found.node, lambda gradient: gradient.amax().sign() + gradient.amin().sign())
 
     def record(self) -> Term:
         signs = 0.0 if self.gradient.kept is None else float(self.gradient.kept.nan_to_num())
-        vanishes = self._vanishes is not None and bool(self._vanishes)
-        return Term(square=self._square, vanishes=vanishes, sign=(signs > 0) - (signs < 0))
+        size = None if self._size is None else float(self._size)
+        return Term(square=self._square, size=size, sign=(signs > 0) - (signs < 0))
 
 
 class Pass:

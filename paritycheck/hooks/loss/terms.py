@@ -38,8 +38,8 @@ class Summand:
     node: Node
     # It is a square, as a KL of Gaussians is.
     square: bool
-    # A tensor with no dimension: whether the two things that it compares are equal. None where that cannot be read.
-    vanishes: Tensor | None
+    # A tensor with no dimension: the RMS of the difference that it measures. None where it measures none.
+    size: Tensor | None
 
 
 def _edges(node: Node) -> list[Node | None]:
@@ -55,25 +55,28 @@ def _is_linear(node: Node) -> bool:
 
 def summands(roots: list[Node], ratios: list[Node], hooks: SavedHooks) -> Iterator[Summand]:
     """The terms that depend on a recorded call, other than those made of the given ratios."""
+    # A log-prob that is added as an entropy is a square too, and is no distance between two passes.
+    in_log_probs = below(ratios)
     for node in below(roots, _is_linear):
         if MARK in node.metadata or _is_linear(node):
             continue
         under = below([node])
         if marks_among(under) and not any(ratio in under for ratio in ratios):
-            yield Summand(node, is_square(node), _vanishes(node, hooks))
+            gap = None if node in in_log_probs else _difference(node, hooks)
+            yield Summand(node, is_square(node), None if gap is None else gap.float().square().mean().sqrt())
 
 
-def _vanishes(node: Node, hooks: SavedHooks) -> Tensor | None:
+def _difference(node: Node, hooks: SavedHooks) -> Tensor | None:
     # A penalty beyond a threshold is rightly zero for as long as nothing passes that.
     if any(_is_hinge(each) for each in below(filter(None, _edges(node)), _is_linear)):
         return None
     try:
         if kind_of(node) == "Exp":
-            return (saved_tensor(node, "result", hooks) == 1).all()
+            return saved_tensor(node, "result", hooks) - 1
         if kind_of(node) == "MseLoss":
-            return (saved_tensor(node, "self", hooks) == saved_tensor(node, "target", hooks)).all()
+            return saved_tensor(node, "self", hooks) - saved_tensor(node, "target", hooks)
         if is_square(node) or kind_of(node) in ("Abs", "Clamp", "LinalgVectorNorm"):
-            return ~saved_tensor(node, "self", hooks).any()
+            return saved_tensor(node, "self", hooks)
     except UnreadableError:
         pass
     return None

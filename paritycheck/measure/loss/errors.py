@@ -12,6 +12,8 @@ from paritycheck.numerics.dtypes import cast, widen
 from paritycheck.run.rows import DumpRow, Pair
 
 _ROWS_LOOKED_AT = 512
+# The most by which a step that is not in sight is taken to magnify an output's error: guidance and a steep schedule.
+STEEPEST = 64
 
 
 def latent_roundoff(rows: Sequence[DumpRow]) -> float:
@@ -28,12 +30,20 @@ def outputs_are_equal(pair: Pair) -> bool:
     return ours is not None and theirs is not None and ours.digest == theirs.digest
 
 
-def output_distance(pair: Pair) -> float:
-    """The RMS of the difference. It is infinite where the dumps do not show it."""
-    size = math.prod(found.shape) if (found := pair.left.site(OUTPUT)) else 0
-    ours, theirs = (sampled(row.site(OUTPUT), size) for row in (pair.left, pair.right))
-    distance = math.inf if ours is None or theirs is None else rms(ours - theirs)
-    return distance if math.isfinite(distance) else math.inf
+def sampled_output(row: DumpRow) -> np.ndarray | None:
+    return sampled(found, math.prod(found.shape)) if (found := row.site(OUTPUT)) else None
+
+
+def output_distance(left: DumpRow, right: DumpRow) -> float:
+    """The RMS of the difference. It is zero only for equal bits, and infinite where the dumps do not show it."""
+    ours, theirs = left.site(OUTPUT), right.site(OUTPUT)
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return math.inf
+    if ours.digest == theirs.digest:
+        return 0.0
+    first, second = sampled_output(left), sampled_output(right)
+    distance = math.inf if first is None or second is None else rms(first - second)
+    return max(distance, math.ulp(0.0)) if math.isfinite(distance) else math.inf
 
 
 def mean_error(drawn: Draw, pairs: Sequence[Pair], latent_unit: float) -> float | None:

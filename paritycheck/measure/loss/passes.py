@@ -1,18 +1,23 @@
 """Each backward pass with the calls that it trained, and the other passes that the trainer ran for it."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from paritycheck.dump.loss import Backward, Ratio
+from paritycheck.dump.loss import Backward, Ratio, Term
 from paritycheck.dump.opened import Event, Folder
-from paritycheck.dump.sites import OUTPUT
+from paritycheck.measure.loss.errors import STEEPEST, output_distance, sampled_output
 from paritycheck.measure.loss.placing import placings
+from paritycheck.measure.transitions import rms
 from paritycheck.run.jobs import Job
 from paritycheck.run.rows import DumpRow, rows_of
 from paritycheck.run.run import Run
+
+# A term above this share of the output, or a gap above half of it, is more than rounding makes in any dtype.
+_SLIGHT = 0.1
 
 
 def weights_of(call: Event) -> tuple:
@@ -38,20 +43,31 @@ class Turn:
         return rows_of(call for call in calls if weights_of(call) not in own)
 
     @cached_property
-    def agreement(self) -> dict[tuple, bool]:
-        """For each set of weights that ran on the policy's inputs without grad, whether it gave the policy's bits."""
-        policy = {tuple(row.input_digests().values()): _output(row) for row in self.rows}
-        found: dict[tuple, bool] = {}
+    def gaps(self) -> dict[tuple, float]:
+        """For each set of weights that ran on the policy's inputs without grad, how far its output is from it."""
+        policy = {tuple(row.input_digests().values()): row for row in self.rows}
+        found: dict[tuple, float] = {}
         for row in rows_of(call for call in self.beside if not call.record.grad):
             if (inputs := tuple(row.input_digests().values())) in policy:
                 weights = weights_of(row.event)
-                found[weights] = found.get(weights, True) and policy[inputs] == _output(row)
+                found[weights] = max(found.get(weights, 0.0), output_distance(policy[inputs], row))
         return found
 
     @property
     def is_level(self) -> bool:
         """The other passes gave the policy's outputs, as a reference does until the first update."""
-        return bool(self.agreement) and all(self.agreement.values())
+        return self.gap == 0
+
+    @property
+    def gap(self) -> float:
+        return max(self.gaps.values(), default=math.inf)
+
+    def is_nil(self, term: Term, gap: float) -> bool:
+        """It is zero, or as near to zero as two passes with this gap leave it, where other kernels keep them apart."""
+        if not (term.size and gap < math.inf):
+            return term.size == 0
+        output = sampled_output(self.rows[0])
+        return output is not None and term.size <= STEEPEST * gap and max(term.size, 2 * gap) <= _SLIGHT * rms(output)
 
     def elements(self, ratio: Ratio) -> list[DumpRow | None]:
         """A row of each element's sample, where the capture kept one."""
@@ -59,10 +75,6 @@ class Turn:
         found = placings(calls, len(ratio.pulled)) if len(calls) == len(ratio.calls) else []
         rows = {(row.record.seq, row.position): row for row in self.rows}
         return [rows[places[0]] if places else None for places in found[0]] if found else [None] * len(ratio.pulled)
-
-
-def _output(row: DumpRow) -> int | None:
-    return None if (output := row.site(OUTPUT)) is None else output.digest
 
 
 def turns_of(run: Run, job: Job) -> Iterator[Turn]:

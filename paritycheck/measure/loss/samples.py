@@ -15,7 +15,7 @@ from paritycheck.measure.judgement import Judgement
 from paritycheck.measure.limits import roundoff
 from paritycheck.measure.loss import errors
 from paritycheck.measure.loss.placing import Place, Placing, placings
-from paritycheck.measure.transitions import Draw, Transition, draw_of, rms, sampled, squeezed
+from paritycheck.measure.transitions import Draw, Transition, draw_of, rms, squeezed
 from paritycheck.numerics.dtypes import widen
 from paritycheck.pairing.samples import Step
 from paritycheck.pairing.steps import StepPair, steps_by_row
@@ -27,8 +27,6 @@ _LOG_PROB_FLOOR, _SINE_FLOOR = 3e-5, 1e-4
 _DROWNED = 0.2
 # With no noise in sight, it is taken to be this share of the latent, which few steps go below.
 _FAINTEST_NOISE = 0.02
-# The most by which a step that is not in sight is taken to magnify an output's error: guidance and a steep schedule.
-_STEEPEST = 64
 _CANDIDATES = 3
 
 
@@ -236,7 +234,7 @@ class Reader:
 
     def _without_steps(self, sample: Sample) -> float | None:
         """Only rounding in the two steps, and what the outputs differ by, can move the ratio."""
-        apart = 0.0 if self._outputs_are_equal else max(map(errors.output_distance, sample.pairs))
+        apart = max(errors.output_distance(pair.left, pair.right) for pair in sample.pairs)
         # What differs may be a branch that is in no graph.
         if not (apart or self._outputs_are_equal):
             return None
@@ -245,8 +243,8 @@ class Reader:
         noises = [math.sqrt(each.mean_square) for each in sample.residuals if each.residual.unscaled]
         noise = min(noises, default=_FAINTEST_NOISE * latent)
         size = min([size, *(each.residual.row_size for each in sample.residuals)])
-        values = None if output is None else sampled(output, math.prod(output.shape))
-        error = self._latent_unit * (latent + noise) + _STEEPEST * apart
+        values = errors.sampled_output(row)
+        error = self._latent_unit * (latent + noise) + errors.STEEPEST * apart
         error += 2 * roundoff(output.dtype if output else "") * (latent if values is None else rms(values))
         return errors.log_prob_error(error, noise, size, None) if error < _DROWNED * noise else None
 

@@ -28,7 +28,7 @@ def _varies(turns: Sequence[Turn]) -> bool:
 def _is_reference_unread(turns: Sequence[Turn]) -> bool:
     """Whether the constant is a distance from a reference, and no term with a graph is one."""
     level = [turn for turn in turns if turn.is_level]
-    if any(term.vanishes for turn in level for term in turn.backward.terms or ()):
+    if any(term.size == 0 for turn in level for term in turn.backward.terms or ()):
         return False
     has_ratio_alone = all(turn.backward.ratios and not turn.backward.terms for turn in turns)
     if level:
@@ -40,13 +40,15 @@ def _is_reference_unread(turns: Sequence[Turn]) -> bool:
 
 def _terms(case: Case, job: Job) -> Iterator[Entry]:
     turns = case.training.turns[job]
-    if turns and all(
-        _has_reference_term_alone(one) for one in turns if one.backward.update == turns[0].backward.update
-    ):
-        summary = "Only the distance from the reference has a gradient. The policy's own term has none."
+    first = [turn for turn in turns if turn.backward.update == turns[0].backward.update]
+    summary = "Only the distance from the reference has a gradient. The policy's own term has none."
+    if not (first and all(map(_has_reference_term_alone, first))):
+        yield from _constants(case, [turn for turn in turns if turn.backward.constant is not None])
+    # A distance that is only slight may be a teacher's, unless the loss adds what is left of the policy's term.
+    elif _varies(turns) or not any(term.size for turn in first for term in turn.backward.terms or ()):
         yield proven(RULE, LOSS_SITE, "policy", summary, _KEEP_THE_GRAPH)
     else:
-        yield from _constants(case, [turn for turn in turns if turn.backward.constant is not None])
+        yield suspected(RULE, LOSS_SITE, "policy", summary, "the model is distilled from that pass", _KEEP_THE_GRAPH)
 
 
 def _constants(case: Case, turns: Sequence[Turn]) -> Iterator[Entry]:
@@ -67,8 +69,8 @@ def _constants(case: Case, turns: Sequence[Turn]) -> Iterator[Entry]:
 
 
 def _has_reference_term_alone(turn: Turn) -> bool:
-    terms = turn.backward.terms or ()
-    return not turn.backward.ratios and bool(turn.references and terms) and all(term.vanishes for term in terms)
+    terms = () if turn.backward.ratios or not turn.references else turn.backward.terms or ()
+    return bool(terms) and all(turn.is_nil(term, turn.gap) for term in terms)
 
 
 def _lacks_ratio(case: Case, turns: Sequence[Turn]) -> bool:

@@ -1,8 +1,10 @@
 """reference: a reference pass has the policy's weights, or not its inputs, or its term has the wrong sign."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from paritycheck.dump.loss import Term
 from paritycheck.dump.schema import Record
 from paritycheck.measure.case import Case
 from paritycheck.measure.limits import within_rounding
@@ -29,21 +31,36 @@ def _after_moving(turns: Sequence[Turn]) -> list[Turn]:
     return found
 
 
+def _twins(turn: Turn) -> dict[tuple, float]:
+    """The gaps of the passes that ran on the policy's own weights."""
+    return {w: gap for w, gap in turn.gaps.items() if w[2] == turn.trained[0].record.weights and w[1] != ()}
+
+
+def _nil_term(turn: Turn, gap: float) -> Term | None:
+    return next((term for term in turn.backward.terms or () if term.sign and turn.is_nil(term, gap)), None)
+
+
 def _is_policy(case: Case, job: Job) -> Iterator[Entry]:
     turns = [turn for turn in _after_moving(case.training.turns[job]) if turn.backward.terms]
-    if not turns or not all(any(term.vanishes and term.sign for term in t.backward.terms or ()) for t in turns):
-        return
-    summary = (
-        f"A term of the loss is exactly zero in all {counted(len(turns), 'pass', 'passes')} after the policy moved"
+    # Beside a true reference, a slight term may be a policy that has hardly moved.
+    has_other = any(weights not in _twins(turn) for turn in turns for weights in turn.gaps) or any(
+        row.record.weights != turn.trained[0].record.weights or row.record.adapters == ()
+        for turn in case.training.turns[job]
+        for row in turn.references
     )
+    nil = [_nil_term(turn, 0.0 if has_other else max(_twins(turn).values(), default=0.0)) for turn in turns]
+    if not turns or None in nil:
+        return
+    how = "zero but for rounding" if any(term.size for term in nil if term) else "exactly zero"
+    summary = f"A term of the loss is {how} in all {counted(len(turns), 'pass', 'passes')} after the policy moved"
     fix = "Run the reference with the adapter off, or on a frozen deep copy of the first weights."
-    twins = [{w for w in turn.agreement if w[2] == turn.trained[0].record.weights and w[1] != ()} for turn in turns]
+    twins = [*map(_twins, turns)]
     is_itself = all(weights_of(turn.trained[0]) in own for turn, own in zip(turns, twins, strict=True))
     # NFT's old policy may be given the policy's weights after every update.
     if is_itself or (all(twins) and all(turn.backward.ratios for turn in turns)):
         summary += ": its reference pass runs on the policy's own weights."
         yield proven(RULE, LOSS_SITE, "is-policy", summary, fix)
-    elif not all(any(w[1] == () and equal for w, equal in turn.agreement.items()) for turn in turns):
+    elif not all(any(w[1] == () and not gap for w, gap in turn.gaps.items()) for turn in turns):
         healthy = "it measures from the old policy, and each round has one update"
         yield suspected(RULE, LOSS_SITE, "is-policy", f"{summary}.", healthy, fix)
 
@@ -94,7 +111,7 @@ def _inputs(case: Case, job: Job) -> Iterator[Entry]:
         summary = "The reference pass leaves out a branch of guidance that the policy's pass has."
         # Where both passes give the same outputs, a term that compares like with like is zero.
         level = [turn for turn in turns if turn.is_level]
-        zero = [any(term.vanishes for term in turn.backward.terms or ()) for turn in level]
+        zero = [any(term.size == 0 for term in turn.backward.terms or ()) for turn in level]
         if level and not any(zero) and all(term.square for turn in level for term in turn.backward.terms or ()):
             yield proven(RULE, LOSS_SITE, "branch", f"{summary} Its term is not zero on equal outputs.", _SAME_INPUTS)
         elif not any(zero):
@@ -112,9 +129,12 @@ def _sign(case: Case, job: Job) -> Iterator[Entry]:
     maximizes = any(step.optimizer.maximizes for update in job.updates for step in update.every_step)
     terms = [term for turn in turns for term in turn.backward.terms or ()]
     wrong = all(term.square and term.sign == (1 if maximizes else -1) for term in terms)
-    level = [turn for turn in turns if turn.is_level]
+    if not (terms and wrong):
+        return
     # A log-prob is a square with a negative weight too, but only a distance vanishes where the two passes agree.
-    if terms and wrong and level and all(term.vanishes for turn in level for term in turn.backward.terms or ()):
+    least = min(turn.gap for turn in turns)
+    nearest = [turn for turn in turns if turn.gap == least]
+    if all(turn.is_nil(term, least) for turn in nearest for term in turn.backward.terms or ()) and least < math.inf:
         summary = "The loss subtracts the distance from the reference, so it drives the policy away from it."
         yield proven(RULE, LOSS_SITE, "sign", summary, "Add the KL term to the loss, with a positive coefficient.")
 
@@ -124,7 +144,8 @@ RULE = Rule(
     needs="training",
     title="A reference pass has the policy's own weights or other inputs, or its term has the wrong sign.",
     evidence="A reference or old pass is one without grad, between the last backward pass and this one. It is the "
-    "policy itself if it has the policy's weights, and a term is exactly zero in every pass after those have changed. "
+    "policy itself if it has the policy's weights, and a term is zero in every pass after those have changed. Where "
+    "the two passes run on other kernels, that means no larger than the distance of their outputs explains. "
     "Its inputs may differ from the policy's by a cast. It may lack a CFG branch only if its term is zero while "
     "it gives the policy's outputs. A term that stays zero with no such pass beside it gets a warning.",
     healthy="The term is rightly zero until the first update, and while a small adapter rounds away. A reference "
