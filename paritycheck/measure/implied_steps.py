@@ -1,59 +1,23 @@
-"""What the loss shows of the two sides' steps, where neither was recorded.
-
-The mean of a flow, a DDIM and an ancestral step alike is a weighted sum of the latent and the model's outputs. So is
-the residual that the trainer squares, with the next latent as one more term, and a fit gives the trainer's weights.
-"""
+"""What the loss shows of the two sides' steps, where neither was recorded."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
 from paritycheck.dump.loss import sampled_positions
-from paritycheck.dump.opened import Stored
-from paritycheck.dump.sites import OUTPUT
-from paritycheck.measure.loss.samples import ResidualRow, Sample
-from paritycheck.model.parts import parts_of
-from paritycheck.numerics.dtypes import widen
-from paritycheck.numerics.guidance import Fit, fit
-from paritycheck.pairing.samples import step_indices
-from paritycheck.run.neighbours import direction_of
+from paritycheck.measure.loss.residuals import Trajectories, best_fit
+from paritycheck.measure.loss.samples import Sample
+from paritycheck.numerics.guidance import fit
 from paritycheck.run.rows import DumpRow
 
-# The next latent is known as the model took it, which may be in bf16, and that is this much of a step's noise.
-_EXACT = 0.05
-_NEXT_LATENTS_TRIED = 3
 # One number is fitted to the ratios, so fewer samples would agree with it by chance. The variance is only estimated.
 _FEWEST_SAMPLES, _RATIOS_LEFT_OVER = 4, 0.25
 _SHIFTS_TRIED = np.concatenate([-np.geomspace(30, 1e-3, 2000), np.geomspace(1e-3, 30, 2000)])
 # Rounding the stored latents can add this share to the variance of a step's noise.
 _ROUNDED_VARIANCE = 0.05
-
-
-def _readings(tensor: Stored | None, row: ResidualRow) -> list[np.ndarray]:
-    """Each part of a latent or an output that the residual may have been made from, flat."""
-    if tensor is None or (values := tensor.load()) is None:
-        return []
-    if values.size == row.residual.row_size:
-        return [widen(values).reshape(-1)]
-    return [widen(part.of(values)) for part in parts_of(tensor.shape, row.residual.shape[1:])]
-
-
-def _best_fit(sample: Sample, latents: Sequence[DumpRow]) -> tuple[Fit, list[np.ndarray]] | None:
-    """Of the residual to the outputs, then the latents. It comes with those tensors."""
-    row = sample.residuals[0]
-    outputs = zip(*(_readings(pair.left.site(OUTPUT), row) for pair in sample.pairs), strict=False)
-    at = sampled_positions(row.residual.row_size)
-    found = [
-        (fit(row.values, [column[at] for column in (*ours, *theirs)]), [*ours, *theirs])
-        for ours, theirs in product(outputs, zip(*(_readings(one.latent, row) for one in latents), strict=False))
-    ]
-    return min(
-        (one for one in found if math.isfinite(one[0].left_over)), key=lambda one: one[0].left_over, default=None
-    )
 
 
 @dataclass(frozen=True)
@@ -68,7 +32,7 @@ class Bias:
 
 
 def bias_of(sample: Sample) -> Bias | None:
-    if not sample.residuals or (found := _best_fit(sample, [sample.pairs[0].left])) is None:
+    if not sample.residuals or (found := best_fit(sample.residuals[0], sample.pairs, [sample.pairs[0].left])) is None:
         return None
     row, (whole, columns) = sample.residuals[0], found
     at = sampled_positions(row.residual.row_size)
@@ -116,14 +80,8 @@ def guidance_scales(samples: Sequence[Sample], rollout: Sequence[DumpRow]) -> tu
     guided = [sample for sample in samples if len(sample.pairs) == 2 and sample.residuals]
     if len(guided) < _FEWEST_SAMPLES:
         return None
-    steps, at_step = step_indices(rollout), defaultdict(list)
-    for row in rollout:
-        at_step[steps[row], row.latent.shape].append(row)
-    found = [
-        (sample, one)
-        for sample in guided
-        if (one := _guided_step(sample, at_step[sample.step_index + 1, sample.pairs[0].right.latent.shape]))
-    ]
+    trajectories = Trajectories(rollout)
+    found = [(sample, one) for sample in guided if (one := _guided_step(sample, trajectories))]
     if len(found) < _FEWEST_SAMPLES:
         return None
     real = np.array([_log_ratio(sample) for sample, _ in found])
@@ -134,17 +92,12 @@ def guidance_scales(samples: Sequence[Sample], rollout: Sequence[DumpRow]) -> tu
     return scale, scale + float(_SHIFTS_TRIED[misses.argmin()])
 
 
-def _guided_step(sample: Sample, later: Sequence[DumpRow]) -> tuple[float, np.ndarray] | None:
+def _guided_step(sample: Sample, trajectories: Trajectories) -> tuple[float, np.ndarray] | None:
     """The trainer's scale, and the log-ratio that each shift of the rollout's scale from it would give."""
-    direction = direction_of(sample.pairs[0].right.sketch)
-    latents = {row.latent_digest: row for row in later}.values()
-    for following in sorted(latents, key=lambda row: -float(direction_of(row.sketch) @ direction))[
-        :_NEXT_LATENTS_TRIED
-    ]:
-        if (found := _best_fit(sample, [sample.pairs[0].right, following])) and found[0].left_over < _EXACT:
-            weights, columns = found[0].weights, found[1]
-            positive, slope = int(np.argmax(np.abs(weights[:2]))), float(weights[:2].sum())
-            residual, change = weights @ np.stack(columns), slope * (columns[positive] - columns[1 - positive])
-            growth = 2 * _SHIFTS_TRIED * np.mean(residual * change) + _SHIFTS_TRIED**2 * np.mean(change**2)
-            return (weights[positive] / slope, growth / (2 * (np.mean(residual**2) + growth))) if slope else None
-    return None
+    if (found := trajectories.step_of(sample.residuals[0], sample.pairs)) is None:
+        return None
+    weights, columns = found[0].weights, found[1]
+    positive, slope = int(np.argmax(np.abs(weights[:2]))), float(weights[:2].sum())
+    residual, change = weights @ np.stack(columns), slope * (columns[positive] - columns[1 - positive])
+    growth = 2 * _SHIFTS_TRIED * np.mean(residual * change) + _SHIFTS_TRIED**2 * np.mean(change**2)
+    return (weights[positive] / slope, growth / (2 * (np.mean(residual**2) + growth))) if slope else None

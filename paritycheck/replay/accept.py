@@ -80,10 +80,12 @@ def look_behind(
         sensitivity=wording.sensitivity(replays.readings),
         within_parents=wording.within_parents(replays.readings),
     )
+    # What is accepted once it is shown to be rounding comes last, even while it is in doubt.
     return [
         *before,
-        *causes,
+        *(entry for entry in causes if entry.effect != "doubt"),
         *after,
+        *(entry for entry in causes if entry.effect == "doubt"),
         *(doubt.entry(case) for doubt in {one.text: one for one in doubts}.values()),
     ], acceptance
 

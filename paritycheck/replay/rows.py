@@ -25,6 +25,7 @@ from paritycheck.replay.sketches import Apart, Standout, Yardstick
 from paritycheck.replay.weights import Weights
 from paritycheck.result.acceptance import ROUNDING, Sensitivity
 from paritycheck.run.rows import Pair
+from paritycheck.words import counted
 
 if TYPE_CHECKING:
     from paritycheck.replay.forward.replayer import Replayer
@@ -179,13 +180,13 @@ class _Judge:
         routes = {row.route for row in self.replayed}
         if strange := [row for row in others if row.route not in routes]:
             yield Doubt(
-                f"{len(strange)} rows without values, first at step {strange[0].pair.step}, "
+                f"{counted(len(strange), 'row')} without values, first at step {strange[0].pair.step}, "
                 "ran other modules or settings than any row that was replayed",
                 EVERY_VALUE,
             )
         bare = sum(not row.is_sketched for row in others)
         if bare and any(row.is_sketched for row in (*self.replayed, *others)):
-            yield thinned(f"The budget left {bare} rows with digests alone", self._means.dumps)
+            yield thinned(f"The budget left {counted(bare, 'row')} with digests alone", self._means.dumps)
             others = [row for row in others if row.is_sketched]
         for row in self.replayed:
             self._yardstick.add(row.apart())
@@ -199,9 +200,9 @@ class _Judge:
         if standing:
             row, out = next(iter(standing.items()))
             yield Doubt(
-                f"In {len(standing)} rows without values, the two sides differ by more than the replayed rows show "
-                f"to be rounding: at step {row.pair.step}, by {out.size:.2g} of its values at {out.site}, "
-                f"where {out.limit:.2g} is allowed",
+                f"In {counted(len(standing), 'row')} without values, the two sides differ by more than the replayed "
+                f"rows show to be rounding: at step {row.pair.step}, by {out.size:.3g} of its values at {out.site}, "
+                f"where {out.limit:.3g} is allowed",
                 EVERY_VALUE,
             )
 

@@ -127,6 +127,21 @@ def test_a_fault_is_named_and_a_healthy_loop_passes(seed, tmp_path):
     assert not outcome(seed, tmp_path).startswith(("false", "wrong")), draw(seed)
 
 
+@pytest.mark.parametrize(("steps", "verdict"), [([1, 2], "mismatch"), ([3], "equivalent")])
+def test_a_wrong_log_prob_behind_other_kernels_in_bf16_is_never_passed_in_silence(tmp_path, steps, verdict):
+    """No row follows the last step, so its gain is not known."""
+    options = {"kernels": "sampler", "dtype": "bfloat16", "fault": "lp_offset", "steps": steps, "layers": 1}
+    dumps, _ = dump_loop(tmp_path, tapped=False, capture={"values": "sample"}, **options)
+    result = compare(*dumps, accept="rounding")
+    told = [*(finding.cause for finding in result.standing), *(text.partition(":")[0] for text in result.warnings)]
+    assert (result.verdict, told) == (verdict, ["old-log-prob"])
+
+
+def test_rounding_that_is_in_doubt_comes_after_a_wrong_latent(tmp_path):
+    dumps, _ = dump_loop(tmp_path, kernels="sampler", fault="x_noise", when="i==1", layers=1)
+    assert [finding.cause for finding in compare(*dumps, accept="rounding").findings][:2] == ["input-value", "kernel"]
+
+
 def behind_kernels(draw_one):
     def drawn(seed):
         options, rule = draw_one(seed)

@@ -179,17 +179,39 @@ def test_a_random_healthy_loop_raises_no_alarm(judge, seed):
     assert not result.findings and not result.failures, (healthy_draw(seed), said(result))
 
 
+def wobbling(size):
+    """Moves the output of each pass with grad, and of a checkpoint's first pass, by this share."""
+
+    def wobble(module, arguments, output):
+        if not (torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()):
+            return output
+        noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+        return (output * (1 + size * noise)).to(output.dtype)
+
+    return lambda model: model.out.register_forward_hook(wobble)
+
+
+def past_the_dit(result):
+    return [finding.cause for finding in result.findings if finding.site.startswith(("loss.", "step."))]
+
+
 @pytest.mark.parametrize("taps", TAPS[:2])
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"fault": "shuffled"}], ids=name)
 def test_behind_outputs_that_differ_by_rounding(judge, options, taps):
-    def wobble(module, arguments, output):
-        # The first passes are the sampler's.
-        passes.append(None)
-        size = 0 if len(passes) <= lab.STEPS else 2**-8
-        return output * (1 + size * torch.randn(output.shape, generator=torch.Generator().manual_seed(len(passes))))
-
-    passes = []
-    result = judge(taps=taps, prepare=lambda model: model.out.register_forward_hook(wobble), **options)
+    result = judge(taps=taps, prepare=wobbling(2**-8), **options)
     assert result.verdict == "mismatch" and result.loss.ratio.judged == 16
-    past_the_dit = [finding.cause for finding in result.findings if finding.site.startswith(("loss.", "step."))]
-    assert past_the_dit == ["old-log-prob"] * ("fault" in options), said(result)
+    assert past_the_dit(result) == ["old-log-prob"] * ("fault" in options), said(result)
+
+
+def test_with_no_tap_the_gain_of_the_step_is_read_from_the_loss(judge):
+    result = judge(dtype="bfloat16", prepare=wobbling(2**-7), fault="constant", clip=0.9)
+    assert past_the_dit(result) == ["old-log-prob"] and "each is 0.2" in said(result), said(result)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.extended] * (n not in (0, 1, 2, 47))) for n in range(200)]
+)
+def test_a_random_healthy_loop_with_no_tap_raises_no_alarm_behind_rounding(judge, seed):
+    options = healthy_draw(seed) | {"taps": "none", "clip": 0.9}
+    result = judge(prepare=wobbling(2.0 ** -(6 + seed % 12)), **options)
+    assert not past_the_dit(result), (options, said(result))

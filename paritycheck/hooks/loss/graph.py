@@ -135,12 +135,18 @@ def exponentials(nodes: list[Node], hooks: SavedHooks) -> Iterator[Exponential]:
                 tensor,
                 marks,
                 plain=all(kind_of(each) in RESHAPES | _CLAMPS or each in differences for each in between),
-                averaged=any(kind_of(each) in ("Mean", "MseLoss") for each in under),
+                averaged=any(_is_mean_of_a_sample(each, marks) for each in under),
                 clip=_clip(node, nodes, hooks),
                 weighted=any(_is_weighting(each, hooks) and node in below([each]) for each in nodes),
                 choices=[each for each in nodes if _is_choice(each, node)],
                 squares=list(_squares(differences, hooks)),
             )
+
+
+def _is_mean_of_a_sample(node: Node, marks: list[Mark]) -> bool:
+    """A mean over the channels alone is not, nor is a squared error that is not reduced."""
+    rows = sum(mark.rows for mark in marks)
+    return kind_of(node) in ("Mean", "MseLoss") and math.prod(node._input_metadata[0].shape) <= rows
 
 
 def _is_less_a_constant(node: Node) -> bool:

@@ -8,13 +8,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from paritycheck.dump.loss import Ratio, Residual
+from paritycheck.dump.loss import Ratio
 from paritycheck.dump.opened import Event, Folder
 from paritycheck.dump.sites import OUTPUT
 from paritycheck.measure.judgement import Judgement
 from paritycheck.measure.limits import roundoff
 from paritycheck.measure.loss import errors
 from paritycheck.measure.loss.placing import Place, Placing, placings
+from paritycheck.measure.loss.residuals import ResidualRow, Trajectories
 from paritycheck.measure.transitions import Draw, Transition, draw_of, rms, squeezed
 from paritycheck.numerics.dtypes import widen
 from paritycheck.pairing.samples import Step
@@ -28,20 +29,8 @@ _DROWNED = 0.2
 # With no noise in sight, it is taken to be this share of the latent, which few steps go below.
 _FAINTEST_NOISE = 0.02
 _CANDIDATES = 3
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class ResidualRow:
-    residual: Residual
-    row: int
-
-    @property
-    def values(self) -> np.ndarray:
-        return widen(np.frombuffer(self.residual.sampled, "<f4").reshape(self.residual.shape[0], -1)[self.row])
-
-    @property
-    def mean_square(self) -> float:
-        return float(np.frombuffer(self.residual.mean_squares, "<f4")[self.row])
+# The most by which guidance is taken to magnify a branch's error, where a branch may be out of sight.
+_GUIDANCE = 16
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -134,6 +123,9 @@ class Reader:
         self._steps = steps_by_row(pairing.steps[1])
         self._latent_unit = errors.latent_roundoff(pairing.rows[1])
         self._transitions = lru_cache(maxsize=256)(self._transitions_of)
+        self._trajectories = Trajectories(pairing.rows[1])
+        # At each timestep, what some samples have shown of the step's gain.
+        self._gains: dict[tuple, list[float]] = defaultdict(list)
         self._events: dict[Folder, dict[int, Event]] = {}
         self._outputs_are_equal = all(map(errors.outputs_are_equal, matching.pairs))
         self._is_replayed_whole = not (partners.missing_branches or partners.unpaired)
@@ -244,9 +236,18 @@ class Reader:
         noise = min(noises, default=_FAINTEST_NOISE * latent)
         size = min([size, *(each.residual.row_size for each in sample.residuals)])
         values = errors.sampled_output(row)
-        error = self._latent_unit * (latent + noise) + errors.STEEPEST * apart
+        error = self._latent_unit * (latent + noise) + (apart and apart * self._gain(sample))
         error += 2 * roundoff(output.dtype if output else "") * (latent if values is None else rms(values))
         return errors.log_prob_error(error, noise, size, None) if error < _DROWNED * noise else None
+
+    def _gain(self, sample: Sample) -> float:
+        """By how much the trainer's step magnifies an error of the output."""
+        gains = self._gains[sample.pairs[0].step, sample.pairs[0].left.timestep()]
+        if sample.residuals and len(gains) < _CANDIDATES:
+            found = self._trajectories.step_of(sample.residuals[0], sample.pairs)
+            weights = found[0].weights[:-2] / found[0].weights[-1] if found and found[0].weights[-1] else None
+            gains.append(0.0 if weights is None else max(np.abs(weights).sum(), _GUIDANCE * abs(weights.sum())))
+        return float(max(gains, default=0.0)) or errors.STEEPEST
 
 
 def _likeliest(sample: Sample, drawn: list[Draw], directions: np.ndarray) -> list[Draw]:

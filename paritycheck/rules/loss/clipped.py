@@ -55,7 +55,7 @@ def _check(case: Case) -> Iterator[Entry]:
     if len(clipped) > MOST_CLIPPED * len(samples):
         # Each way out would hide a wrong step, which the test of the ratio could not look for in these.
         if unjudged := [sample for sample in clipped if sample.tolerance is None and sample.step is None]:
-            if cause := suspect_step(case, unjudged):
+            if not any(sample.is_off for sample in samples) and (cause := suspect_step(case, unjudged)):
                 yield fault(replace(cause, evidence=(summary,)))
             finding = replace(finding, evidence=(_UNSEEN_STEP,))
         yield replace(fault(finding), is_consequence=True)

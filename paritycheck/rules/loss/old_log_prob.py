@@ -15,7 +15,7 @@ from paritycheck.measure.transitions import Transition
 from paritycheck.numerics.dtypes import cast, short
 from paritycheck.pairing.samples import step_indices
 from paritycheck.result import Finding
-from paritycheck.result.entry import Entry, fault
+from paritycheck.result.entry import Entry, fault, warning
 from paritycheck.rules.loss.masked_samples import may_be_padding
 from paritycheck.rules.rule import Rule
 from paritycheck.rules.step.untapped import suspect_step
@@ -23,6 +23,8 @@ from paritycheck.words import counted
 
 # The rollout's log-probs at each step.
 Pool = Mapping[int, Sequence[float]]
+# The log of a ratio that gives a sample a tenth more or less than its weight.
+_FAR = 0.1
 _REORDER = "Shuffle, slice and gather the old log-probs with the same indices as their latents."
 
 
@@ -68,6 +70,20 @@ def _check(case: Case) -> Iterator[Entry]:
             evidence=(*why.evidence, size),
         )
         yield fault(finding, reason)
+
+
+def _far_and_unjudged(case: Case) -> Iterator[Entry]:
+    """Where the loss clips them, `clipped` speaks."""
+    unjudged = [one for one in case.training.samples if one.tolerance is None and one.ratio.plain and one.pulled]
+    far = [one for one in unjudged if not abs(one.log_ratio) <= _FAR and not one.ratio.clip]
+    if far:
+        summary = (
+            f"The ratio of {counted(len(far), 'on-policy sample')} is far from 1, such as {far[0].value:.3g}, and the "
+            "dumps cannot predict it. That is healthy only if rounding outweighs the noise of those steps."
+        )
+        fix = "Give both sides' step to --tap to settle it."
+        finding = Finding(cause=RULE.id, site=RATIO_SITE, confidence="likely", summary=summary, fix=fix)
+        yield replace(warning(finding), is_consequence=True)
 
 
 def _unexplained(tapped: bool) -> Explanation:
@@ -222,10 +238,11 @@ RULE = Rule(
     evidence="Autograd saves the ratio exp(new - old), so the one that the trainer really used is read from the "
     "graph. It must be no further from 1 than the dumps allow: the difference of the two recorded "
     "log-probs, or without a tap, what rounding and the two sides' outputs can do. The finding names the "
-    "permutation, the offset in steps, the constant or the cast.",
+    "permutation, the offset in steps, the constant or the cast. A ratio that the dumps cannot predict gets a "
+    f"warning if it is over {_FAR:.0%} from 1 and the loss does not clip it.",
     healthy="A ratio nearer to 1 is no fault, since a trainer may recompute its old log-probs. Where that pass "
     "differs from the rollout, about four times as much is allowed.",
     fix="Keep the old log-probs in fp32, and shuffle them with their latents.",
-    checks=(_check,),
+    checks=(_check, _far_and_unjudged),
     rank=20,
 )
