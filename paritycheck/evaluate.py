@@ -19,6 +19,7 @@ from paritycheck.result.entry import Entry, doubt, note
 from paritycheck.result.standards import Series
 from paritycheck.result.windows import WindowVerdict
 from paritycheck.rules.coverage import idle_window, incomplete, inferred, nothing_judged
+from paritycheck.rules.coverage.window import RULE as WINDOW
 from paritycheck.rules.coverage.window import window_entries
 from paritycheck.rules.forward.unequal import unequal_sites
 from paritycheck.rules.registry import run_checks
@@ -42,7 +43,8 @@ def evaluate(run: Run, policy: Policy, target: Target | None = None, progress: P
     # Windows come first, since they show which rows the engine's capture missed.
     windows, of_windows = _windows(run, policy) if run.is_one_run and not run.is_window else ((), [])
     case = measure_run(run, policy.clip_range, policy.flags, progress)
-    entries = [*of_windows, *diagnose(case, run_checks(case))]
+    # A window's finding only points to another, which says more where the whole run shows it too.
+    entries = sorted([*of_windows, *diagnose(case, run_checks(case))], key=lambda entry: entry.rule == WINDOW.id)
     details = {"windows": windows, "onset": history.onset(windows)}
     return _conclude(run, facts_of(case), entries, policy, target, case, progress, **details)
 

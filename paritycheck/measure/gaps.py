@@ -63,6 +63,8 @@ class _Latents:
     theirs: np.ndarray
     # Neither side recorded its mean, so it was fitted.
     fitted: bool
+    # The standard error of the change between the two means, where it was fitted through the noise.
+    doubt: float = 0.0
 
 
 def _latents(left: Transition, right: Transition) -> _Latents | None:
@@ -85,7 +87,9 @@ def _latents(left: Transition, right: Transition) -> _Latents | None:
     fitted = ours is None and theirs is None
     if theirs is None:
         theirs = columns @ weights if ours is None else ours - change
-    return _Latents(scored, theirs + change, drawn, theirs, fitted)
+    spread = np.linalg.norm(guided - sample * (sample @ guided) / (sample @ sample))
+    doubt = rms(drawn - theirs) * rms(our_guided - guided) / spread if fitted and spread > 0 else 0.0
+    return _Latents(scored, theirs + change, drawn, theirs, fitted, float(doubt))
 
 
 def _beyond(
@@ -106,6 +110,7 @@ def _beyond(
         weight = max(0.5 / noise**2, 1.0) * (size if abs(old) > size / 8 else 1)
         expected = old
         error = cancellation + rms((latents.scored - latents.ours) - (latents.drawn - latents.theirs))
+        error += 2 * latents.doubt
     allowed += weight * error * (2 * _DEVIATIONS * noise / math.sqrt(size) + 4 * error)
     if abs(new - expected) <= allowed + _ARITHMETIC * abs(expected):
         return None

@@ -137,6 +137,14 @@ def test_a_wrong_log_prob_behind_other_kernels_in_bf16_is_never_passed_in_silenc
     assert (result.verdict, told) == (verdict, ["old-log-prob"])
 
 
+@pytest.mark.parametrize("seed", [123, pytest.param(133, marks=pytest.mark.extended), 211])
+def test_a_healthy_loop_behind_other_kernels_in_bf16_is_equivalent(tmp_path, seed):
+    """A slope that is fitted through a small latent's noise, and a round whose first samples are trained late."""
+    options = {"kernels": "sampler" if seed % 3 else "no_grad", "dtype": "bfloat16", "capture": {"values": "sample"}}
+    result = compare(*dump_loop(tmp_path, **draw(seed) | options)[0], accept="rounding")
+    assert result.verdict == "equivalent", (result.standing, result.doubts)
+
+
 def test_rounding_that_is_in_doubt_comes_after_a_wrong_latent(tmp_path):
     dumps, _ = dump_loop(tmp_path, kernels="sampler", fault="x_noise", when="i==1", layers=1)
     assert [finding.cause for finding in compare(*dumps, accept="rounding").findings][:2] == ["input-value", "kernel"]

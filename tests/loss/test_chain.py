@@ -41,6 +41,12 @@ def test_what_may_be_meant_gets_a_warning_with_both_readings(tmp_path, case):
     assert "That is healthy only if" in result.warnings[0]
 
 
+def test_a_fault_comes_before_the_window_that_shows_it(tmp_path):
+    options = {"toy": True, "steps": [0, 1]} | chain.options_of("seed-steps")
+    dumps, _ = dump_loop(tmp_path, tapped=False, capture={"models": ("Toy",), "every": 2}, **options)
+    assert told(paritycheck.compare(*dumps)) == ["mismatch", "same-noise: steps"]
+
+
 def test_a_factor_on_the_loss_is_measured_in_one_run_and_named_between_two(tmp_path):
     """The clip bites in both runs, so the optimizer is given the same gradient."""
     first, second = (judged(tmp_path / case, f"clip {case}", epochs=1) for case in ("averaged-loss", "summed"))

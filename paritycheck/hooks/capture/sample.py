@@ -15,7 +15,8 @@ from paritycheck.dump.budget import Budget
 from paritycheck.dump.schema import Values
 from paritycheck.dump.writer import Shelf, Writer
 
-_LATENTS_A_TIMESTEP = 2
+# With several updates to a round, most of the samples are trained off-policy, and cannot be replayed.
+_LATENTS_A_TIMESTEP = 4
 # The replay takes four rows. The others are for steps that turn out not to be trained, and each costs time.
 MOST_LATENTS: dict[Values, int] = {"boundary": 12, "sample": 96, "all": 0}
 # What a latent is taken to need until one has been kept: about as much as in the largest DiTs.
