@@ -28,16 +28,20 @@ SHORT_CALLS, SHORT_TEXT_TOKENS = 25, 77
 @dataclass(frozen=True)
 class Variant:
     title: str
-    recorder: Literal["boundary", "all", "sglang"]
+    recorder: Literal["boundary", "all", "sglang", "hash"]
     target: str = ""
     # At 256 tokens. A small overhead takes many rounds to tell from the noise.
     rounds: int = 120
     inference_mode: bool = False
     threads: int = 1
+    # The blocks, and the attention heads of 64 channels.
+    size: tuple[int, int] = (6, 4)
 
 
 VARIANTS = (
     Variant("Default capture", "boundary", "1.10x"),
+    Variant("Hooks that only hash each output, and write nothing", "hash"),
+    Variant("Default capture, on 2 blocks of SD3.5-medium's width", "boundary", rounds=60, size=(2, 24)),
     Variant("`--values all`", "all", "2x", rounds=40),
     Variant("sglang's dumper", "sglang", rounds=15),
     Variant("Default capture, in inference mode", "boundary", rounds=60, inference_mode=True),
@@ -45,16 +49,16 @@ VARIANTS = (
 )
 
 
-def _dit() -> Any:
+def _dit(blocks: int = 6, heads: int = 4) -> Any:
     from diffusers import SD3Transformer2DModel
 
     return SD3Transformer2DModel(
         sample_size=32,
-        num_layers=6,
+        num_layers=blocks,
         attention_head_dim=64,
-        num_attention_heads=4,
+        num_attention_heads=heads,
         joint_attention_dim=256,
-        caption_projection_dim=256,
+        caption_projection_dim=64 * heads,
         pooled_projection_dim=256,
         pos_embed_max_size=32,
         qk_norm="rms_norm",
@@ -102,26 +106,51 @@ def _sglang(dit: Any, folder: Path) -> Iterator[None]:
         raise RuntimeError("sglang's dumper wrote nothing")
 
 
-def _ratio(case: Variant, plain: Any, tokens: int) -> float:
+@contextlib.contextmanager
+def _hashing(dit: Any) -> Iterator[None]:
+    """The least that any proof of equal bits costs. It names nothing, and reads no argument and no weight."""
+    import torch
+    from xxhash import xxh3_64_intdigest
+
+    digests = []
+
+    def hook(module: Any, args: Any, result: Any) -> None:
+        for tensor in result if type(result) is tuple else (result,):
+            if type(tensor) is torch.Tensor and not (args and tensor is args[0]):
+                digests.append(xxh3_64_intdigest(tensor.contiguous().numpy().data))
+
+    for module in dit.modules():
+        module.register_forward_hook(hook)
+    yield
+    if not digests:
+        raise RuntimeError("the hooks hashed nothing")
+
+
+def _recorder(case: Variant, dit: Any, folder: Path, calls: int) -> contextlib.AbstractContextManager[None]:
+    if case.recorder == "hash":
+        return _hashing(dit)
+    return _sglang(dit, folder) if case.recorder == "sglang" else _ours(dit, folder, case.recorder, calls)
+
+
+def _ratio(case: Variant, tokens: int) -> float:
     """The two models take turns, so that both meet the same noise."""
     import torch
 
     torch.set_num_threads(case.threads)
+    plain = _dit(*case.size)
     watched, calls = copy.deepcopy(plain), WARM_UP + max(5, case.rounds * IMAGE_TOKENS[0] // tokens)
-    with tempfile.TemporaryDirectory(prefix="paritycheck-") as scratch:
-        folder = Path(scratch, "dump")
-        with (
-            _sglang(watched, folder) if case.recorder == "sglang" else _ours(watched, folder, case.recorder, calls),
-            torch.inference_mode() if case.inference_mode else torch.no_grad(),
-        ):
-            ratios = [_seconds(watched, tokens) / _seconds(plain, tokens) for _ in range(calls)]
+    with (
+        tempfile.TemporaryDirectory(prefix="paritycheck-") as scratch,
+        _recorder(case, watched, Path(scratch, "dump"), calls),
+        torch.inference_mode() if case.inference_mode else torch.no_grad(),
+    ):
+        ratios = [_seconds(watched, tokens) / _seconds(plain, tokens) for _ in range(calls)]
     return statistics.median(ratios[WARM_UP:])
 
 
 def ratios() -> dict[Variant, list[float]]:
     """Each case as a multiple of a plain forward, at each number of tokens."""
-    plain = _dit()
-    return {case: [_ratio(case, plain, tokens) for tokens in IMAGE_TOKENS] for case in VARIANTS}
+    return {case: [_ratio(case, tokens) for tokens in IMAGE_TOKENS] for case in VARIANTS}
 
 
 def _short_run(plain: Any, values: str) -> float:

@@ -1,6 +1,5 @@
 """The options that `dump` and `env` share."""
 
-import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,6 @@ import typer
 
 from paritycheck.commands.console import say
 from paritycheck.commands.options import path_option, repeated
-from paritycheck.errors import InputError
 
 if TYPE_CHECKING:
     from paritycheck.hooks.boot.settings import Settings
@@ -55,24 +53,16 @@ Keep = Annotated[
 ]
 
 
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if match is None:
-        raise InputError(f"--budget {text!r} is not a size. Give bytes, or a size such as 500MB or 2GiB.")
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
-
-
 def checked_capture(budget: str | None, **options: Any) -> "Settings":
     """A capture with no folder yet, so that a mistake in the options leaves none behind."""
-    from paritycheck.hooks.boot.settings import Settings, default_budget
+    from paritycheck.hooks.boot.settings import Settings, budget_of
     from paritycheck.hooks.frameworks.entries import users_entries
 
     given: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in options.items() if value is not None
     }
     given["frameworks"] = users_entries()
-    return Settings(out="", budget=default_budget(options["values"]) if budget is None else parse_size(budget), **given)
+    return Settings(out="", budget=budget_of(budget, options["values"]), **given)
 
 
 def with_folder(capture: "Settings", out: Path | None) -> "Settings":

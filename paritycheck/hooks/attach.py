@@ -11,7 +11,7 @@ import psutil
 
 from paritycheck.errors import InputError
 from paritycheck.hooks.boot.launch import leave_marker, prepare
-from paritycheck.hooks.boot.settings import Settings, default_budget
+from paritycheck.hooks.boot.settings import Settings, budget_of
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +43,7 @@ def attach(
     roles: Sequence[str] = (),
     sites: Sequence[str] = (),
     rows: float = 1.0,
-    budget: int | None = None,
+    budget: int | str | None = None,
     ops: Sequence[str] = (),
     loss: bool = True,
     every: int | None = None,
@@ -75,7 +75,7 @@ def attach(
         roles=roles,
         sites=sites,
         rows=rows,
-        budget=default_budget(values) if budget is None else budget,
+        budget=budget_of(budget, values),
         ops=ops,
         loss=loss,
         every=every,

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from paritycheck.numerics.dtypes import epsilon, short
 from paritycheck.result import Result
 from paritycheck.result.acceptance import Acceptance, Sensitivity
-from paritycheck.words import counted
-
-NAMED = 3
+from paritycheck.words import counted, listed, percent
 
 
 def acceptance_line(result: Result) -> str | None:
@@ -32,7 +30,7 @@ def acceptance_line(result: Result) -> str | None:
     rows = [(f"{counted(acceptance.rows_replayed, 'row')} replayed", acceptance.sensitivity)]
     if acceptance.rows_without_values:
         rows.append((f"{acceptance.rows_without_values} held against them", acceptance.sensitivity_without_values))
-    parts = (words + (f", where a fault of {_percent(seen.worst)} would show" if seen else "") for words, seen in rows)
+    parts = (words + (f", where a fault of {percent(seen.worst)} would show" if seen else "") for words, seen in rows)
     return f"{line}: {'; '.join(parts)}."
 
 
@@ -46,12 +44,12 @@ def replay_lines(result: Result) -> Iterator[str]:
         where = " in those rows" * bool(acceptance.rows_without_values)
         yield f"The smallest fault that it could have seen{where}: {_sizes(seen)}."
         if seen.in_a_token is not None:
-            yield f"In a token that was not kept whole, it would see {_percent(seen.in_a_token)} of the norm."
+            yield f"In a token that was not kept whole, it would see {percent(seen.in_a_token)} of the norm."
     if acceptance.envelope is not None:
         if (seen := acceptance.sensitivity_without_values) is not None:
             limit = f"from {_sizes(seen)}"
         else:
-            limit = f"if it changes which modules run, or moves the output by {_percent(acceptance.envelope)}"
+            limit = f"if it changes which modules run, or moves the output by {percent(acceptance.envelope)}"
         yield f"A fault that only one of the {others} has is seen {limit}. With --values all, every row is replayed."
     yield from _within_parents(acceptance)
     if (gap := result.log_prob) is not None:
@@ -68,15 +66,14 @@ def replay_lines(result: Result) -> Iterator[str]:
 
 def _sizes(seen: Sensitivity) -> str:
     return (
-        f"{_percent(seen.typical)} in the scale of a typical tensor, "
-        f"and {_percent(seen.worst)} at the least sensitive, {seen.worst_site}"
+        f"{percent(seen.typical)} in the scale of a typical tensor, "
+        f"and {percent(seen.worst)} at the least sensitive, {seen.worst_site}"
     )
 
 
 def _within_parents(acceptance: Acceptance) -> Iterator[str]:
     if paths := acceptance.within_parents:
-        examples = ", ".join(paths[:NAMED]) + ", ..." * (len(paths) > NAMED)
-        yield f"Judged as part of the module around them: {counted(len(paths), 'module')} ({examples})."
+        yield f"Judged as part of the module around them: {counted(len(paths), 'module')} ({listed(paths)})."
 
 
 def accuracy_table(result: Result, limit: int) -> list[tuple[str, ...]]:
@@ -91,7 +88,3 @@ def accuracy_table(result: Result, limit: int) -> list[tuple[str, ...]]:
         errors = (f"{error / unit:.2f}" for error in one.errors)
         rows.append((one.kind, str(one.modules), *errors, worse, f"{one.reach:.0%}"))
     return [("kind of module", "count", *result.sides, "worse", "of its limit"), *rows]
-
-
-def _percent(share: float) -> str:
-    return f"{share * 100:.2g}%" if share < 1 else f"{share:.0%}"

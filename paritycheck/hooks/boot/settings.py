@@ -1,6 +1,7 @@
 """What to capture. It reaches every process as JSON in one environment variable."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -72,8 +73,17 @@ class Settings:
                 raise InputError(f"tap {tap!r} names no function. Give MODULE:FUNCTION, such as sde:sde_step.")
 
 
-def default_budget(values: str) -> int:
-    return SAMPLE_BUDGET if values == "sample" else DEFAULT_BUDGET
+def budget_of(given: int | str | None, values: str) -> int:
+    """In bytes, from a number, a size such as "2GiB", or nothing."""
+    if given is None:
+        return SAMPLE_BUDGET if values == "sample" else DEFAULT_BUDGET
+    if not isinstance(given, str):
+        return given
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", given.strip().lower())
+    if match is None:
+        raise InputError(f"--budget {given!r} is not a size. Give bytes, or a size such as 500MB or 2GiB.")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
 
 
 def encode(settings: Settings) -> str:

@@ -14,6 +14,7 @@ from paritycheck.result import Finding
 from paritycheck.result.entry import AFTER_THE_STEP, Entry
 from paritycheck.rules.rule import Rule
 from paritycheck.run.dispositions import Disposition
+from paritycheck.words import counted
 
 _MOST_TRIED = 256
 _FIX = "Score the next latent with one formula on both sides, in fp32: the same constants, sign, and mean or sum."
@@ -38,7 +39,7 @@ def _finding(case: Case, gaps: Sequence[Unexplained]) -> Finding:
     else:
         sample = gaps[:: len(gaps) // _MOST_TRIED + 1]
         how, fix = next((words for words, model in _models(case, sample) if _fits(sample, model)), None), _FIX
-    summary = f"The log-probs of {len(gaps)} samples differ by more than their tensors and rounding explain."
+    summary = f"The log-probs of {counted(len(gaps), 'sample')} differ by more than their tensors and rounding explain."
     return Finding(
         cause="log-prob",
         site=LOG_PROB,

@@ -46,7 +46,7 @@ def test_a_site_filter_keeps_the_boundary_and_the_weights(out):
 
 def test_a_budget_thins_values_by_key_before_it_ends_the_capture(out):
     model, limit = Toy(), 2_000_000
-    attach(model, out, budget=limit)
+    attach(model, out, budget=f"{limit} B")
     for seed in range(150):
         model(*toy_inputs(batch=8, seed=seed))
     calls = events(out)
