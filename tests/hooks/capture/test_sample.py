@@ -54,7 +54,7 @@ def test_two_sides_keep_the_same_rows_of_whichever_steps_are_trained(out, seed):
     steps = random.Random(seed).sample(range(STEPS), 2)
     _run((out / "rollout", out / "train"), seed, steps)
     sampled, trained = _sampled_rows(out / "rollout", grad=False), _sampled_rows(out / "train", grad=True)
-    assert len(sampled) == 2 * STEPS and len(trained) == 4 and trained.items() <= sampled.items()
+    assert len(sampled) == 4 * STEPS and len(trained) == 8 and trained.items() <= sampled.items()
     for side in ("rollout", "train"):
         call = events(out / side)[0]
         assert all(call.folder.stored(weight).kept for weight in weights(call).values())
