@@ -103,7 +103,7 @@ def rows_table() -> Table:
     yield "Pair and compare, digests only", "Time", "Peak memory", "Target"
     for rows, off in ((10_000, False), (100_000, False), (100_000, True)):
         with written("digests", size := (rows, 300, 0, off)) as paths:
-            cost = ours(paths, size, repeats=1)
+            cost = ours(paths, size)
         title = "The same, with a cast latent and every site unequal" if off else f"{rows:,} rows of 300 sites"
         target = f"{60 if off else 8} s, 2,000 MB"
         yield title, f"{cost.seconds:.1f} s", f"{cost.megabytes:,.0f} MB", target * (rows == 100_000)

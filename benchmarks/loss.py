@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.capture import IMAGE_TOKENS, TEXT_TOKENS, _dit, in_new_process
 
-ROUNDS, STEPS = 8, 3
+ROUNDS, STEPS = 20, 3
 
 
 def _trainer(lora: bool, full_loss: bool) -> tuple[Any, Callable[[], None]]:

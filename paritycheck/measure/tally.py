@@ -1,7 +1,7 @@
 """Compare the judged pairs site by site, and add up the outcome."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -121,9 +121,9 @@ def _count(tally: Tally, plan: Plan, groups: list[Group]) -> None:
     compared: dict[int, int] = defaultdict(int)
     exact: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(plan.sites), np.int64))
     for group in groups:
-        for pair in group.pairs:
-            compared[pair.step] += 1
-            exact[pair.step] += group.equal
+        for step, count in Counter(pair.step for pair in group.pairs).items():
+            compared[step] += count
+            exact[step] += count * group.equal
     for index, site in enumerate(plan.sites):
         tensors = plan.tensors(groups[0].pairs[0], index)
         for step, count in compared.items():

@@ -83,10 +83,9 @@ class Plan:
     def equal(self, pair: Pair) -> np.ndarray:
         """For each site, whether the pair is bit-exact there."""
         left, right = pair.left, pair.right
-        ours = left.event.digests[left.index].take(_columns(self, left.event.table, 0))
-        theirs = right.event.digests[right.index].take(_columns(self, right.event.table, 1))
-        comparable = self.same_dtype & self.same_shape
-        equal = (ours == theirs) & comparable
+        ours, theirs, comparable = _columns(self, left.event.table, right.event.table)
+        equal = left.event.digests[left.index][ours] == right.event.digests[right.index][theirs]
+        equal &= comparable
         for index, slots in self.alternatives.items():
             one, other = _tensors(pair, *slots)
             equal[index] |= (one.digest, one.dtype) == (other.digest, other.dtype)
@@ -104,9 +103,9 @@ class Plan:
 
 
 @lru_cache(maxsize=2)
-def _columns(plan: Plan, table: Table, side: int) -> np.ndarray:
-    """A plan's pairs are compared one after the other."""
-    return table.columns[plan.slots[:, side]]
+def _columns(plan: Plan, left: Table, right: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each side's, and whether a site can be equal at all. A plan's pairs are compared one after the other."""
+    return left.columns[plan.slots[:, 0]], right.columns[plan.slots[:, 1]], plan.same_dtype & plan.same_shape
 
 
 def _tensors(pair: Pair, left: int, right: int) -> tuple[Stored, Stored]:
