@@ -30,7 +30,7 @@ def build_result(facts: Facts, entries: Sequence[Entry], **details: Any) -> Resu
     shown = [entry for entry in entries if entry.finding and entry.effect != "warning"]
     # On a GPU nearly every forward differs by rounding, which must not stand in front of a fault of the training.
     if all(entry.scope == "loss" for entry in filter(_is_root_fault, shown)):
-        shown.sort(key=lambda entry: not _is_root_fault(entry))
+        shown.sort(key=lambda entry: entry.scope != "loss" or entry.effect != "fault" or entry.may_follow_rounding)
     shown.sort(key=lambda entry: entry.effect not in ("fault", "doubt"))
     by_site = {entry.site: entry for entry in entries if entry.scope == "site"}
     compared_updates = sum(entry.count for entry in entries if entry.scope == "loss" and entry.effect == "note")

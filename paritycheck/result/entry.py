@@ -45,6 +45,8 @@ class Entry:
     explains_rest: bool = False
     # Any other fault can bring it about, so it is reported only when there is no other.
     is_consequence: bool = False
+    # So can mere rounding, which is then reported first.
+    may_follow_rounding: bool = False
     # The effect that its rule gave it, where a policy has changed that.
     overruled: Effect | None = None
 

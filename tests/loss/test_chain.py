@@ -41,6 +41,10 @@ def test_what_may_be_meant_gets_a_warning_with_both_readings(tmp_path, case):
     assert "That is healthy only if" in result.warnings[0]
 
 
+def test_a_fault_that_others_can_cause_still_comes_before_rounding(tmp_path):
+    assert told(judged(tmp_path, "seed-steps kernels='sampler'")) == ["mismatch", "same-noise: steps"]
+
+
 def test_a_fault_comes_before_the_window_that_shows_it(tmp_path):
     options = {"toy": True, "steps": [0, 1]} | chain.options_of("seed-steps")
     dumps, _ = dump_loop(tmp_path, tapped=False, capture={"models": ("Toy",), "every": 2}, **options)

@@ -58,7 +58,7 @@ def _check(case: Case) -> Iterator[Entry]:
             if not any(sample.is_off for sample in samples) and (cause := suspect_step(case, unjudged)):
                 yield fault(replace(cause, evidence=(summary,)))
             finding = replace(finding, evidence=(_UNSEEN_STEP,))
-        yield replace(fault(finding), is_consequence=True)
+        yield replace(fault(finding), is_consequence=True, may_follow_rounding=True)
     else:
         summary += " That loses a little of the gradient, which a run can live with, or is the edge of a larger gap."
         yield replace(warning(replace(finding, summary=summary)), is_consequence=True)
