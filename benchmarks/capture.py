@@ -108,7 +108,7 @@ def _sglang(dit: Any, folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _hashing(dit: Any) -> Iterator[None]:
-    """The least that any proof of equal bits costs. It names nothing, and reads no argument and no weight."""
+    """Hash each module's output, even one that a child has returned too. No argument and no weight is read."""
     import torch
     from xxhash import xxh3_64_intdigest
 

@@ -87,8 +87,8 @@ def _latents(left: Transition, right: Transition) -> _Latents | None:
     fitted = ours is None and theirs is None
     if theirs is None:
         theirs = columns @ weights if ours is None else ours - change
-    spread = np.linalg.norm(guided - sample * (sample @ guided) / (sample @ sample))
-    doubt = rms(drawn - theirs) * rms(our_guided - guided) / spread if fitted and spread > 0 else 0.0
+    spread = np.linalg.norm(guided - sample * (sample @ guided) / (sample @ sample)) if fitted else 0.0
+    doubt = rms(drawn - theirs) * rms(our_guided - guided) / spread if spread > 0 else 0.0
     return _Latents(scored, theirs + change, drawn, theirs, fitted, float(doubt))
 
 

@@ -129,13 +129,14 @@ def exponentials(nodes: list[Node], hooks: SavedHooks) -> Iterator[Exponential]:
         if not (marks := marks_among(under)):
             continue
         tensor = saved_tensor(node, "result", hooks)
-        if 0 < tensor.numel() <= sum(mark.rows for mark in marks):
+        rows = sum(mark.rows for mark in marks)
+        if 0 < tensor.numel() <= rows:
             yield Exponential(
                 node,
                 tensor,
                 marks,
                 plain=all(kind_of(each) in RESHAPES | _CLAMPS or each in differences for each in between),
-                averaged=any(_is_mean_of_a_sample(each, marks) for each in under),
+                averaged=any(_is_mean_of_a_sample(each, rows) for each in under),
                 clip=_clip(node, nodes, hooks),
                 weighted=any(_is_weighting(each, hooks) and node in below([each]) for each in nodes),
                 choices=[each for each in nodes if _is_choice(each, node)],
@@ -143,9 +144,8 @@ def exponentials(nodes: list[Node], hooks: SavedHooks) -> Iterator[Exponential]:
             )
 
 
-def _is_mean_of_a_sample(node: Node, marks: list[Mark]) -> bool:
+def _is_mean_of_a_sample(node: Node, rows: int) -> bool:
     """A mean over the channels alone is not, nor is a squared error that is not reduced."""
-    rows = sum(mark.rows for mark in marks)
     return kind_of(node) in ("Mean", "MseLoss") and math.prod(node._input_metadata[0].shape) <= rows
 
 

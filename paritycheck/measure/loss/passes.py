@@ -64,7 +64,7 @@ class Turn:
 
     def is_nil(self, term: Term, gap: float) -> bool:
         """It is zero, or as near to zero as two passes with this gap leave it, where other kernels keep them apart."""
-        if not (term.size and gap < math.inf):
+        if not (term.size and 0 < gap < math.inf):
             return term.size == 0
         output = sampled_output(self.rows[0])
         return output is not None and term.size <= STEEPEST * gap and max(term.size, 2 * gap) <= _SLIGHT * rms(output)

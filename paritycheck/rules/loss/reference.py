@@ -31,9 +31,13 @@ def _after_moving(turns: Sequence[Turn]) -> list[Turn]:
     return found
 
 
+def _is_twin(turn: Turn, weights: tuple) -> bool:
+    """Whether a pass ran on the policy's own weights."""
+    return weights[2] == turn.trained[0].record.weights and weights[1] != ()
+
+
 def _twins(turn: Turn) -> dict[tuple, float]:
-    """The gaps of the passes that ran on the policy's own weights."""
-    return {w: gap for w, gap in turn.gaps.items() if w[2] == turn.trained[0].record.weights and w[1] != ()}
+    return {weights: gap for weights, gap in turn.gaps.items() if _is_twin(turn, weights)}
 
 
 def _nil_term(turn: Turn, gap: float) -> Term | None:
@@ -43,11 +47,10 @@ def _nil_term(turn: Turn, gap: float) -> Term | None:
 def _is_policy(case: Case, job: Job) -> Iterator[Entry]:
     turns = [turn for turn in _after_moving(case.training.turns[job]) if turn.backward.terms]
     # Beside a true reference, a slight term may be a policy that has hardly moved.
-    has_other = any(weights not in _twins(turn) for turn in turns for weights in turn.gaps) or any(
-        row.record.weights != turn.trained[0].record.weights or row.record.adapters == ()
-        for turn in case.training.turns[job]
-        for row in turn.references
-    )
+    # The records are asked first, since the gaps read every pass's output.
+    has_other = any(
+        not _is_twin(turn, weights_of(row.event)) for turn in case.training.turns[job] for row in turn.references
+    ) or any(not _is_twin(turn, weights) for turn in turns for weights in turn.gaps)
     nil = [_nil_term(turn, 0.0 if has_other else max(_twins(turn).values(), default=0.0)) for turn in turns]
     if not turns or None in nil:
         return
