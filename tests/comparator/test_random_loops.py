@@ -176,7 +176,7 @@ def outcome_of_training(kind, seed, folder):
         result = compare(*dumps)
     except InputError as error:
         return f"wrong: {error}"
-    seen = [*(finding.cause for finding in result.standing), *(f"a warning, {text}" for text in result.warnings)]
+    seen = [*(finding.cause for finding in result.findings), *(f"a warning, {text}" for text in result.warnings)]
     passes = result.verdict == "parity"
     # With no flag, rounding is reported too, and after every fault.
     if inexact and result.findings and all(finding.is_rounding for finding in result.findings):

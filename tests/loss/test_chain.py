@@ -14,9 +14,9 @@ def judged(folder, case, **options):
     return paritycheck.compare(*dump_loop(folder, tapped=False, capture={"models": ("Toy",)}, **options)[0])
 
 
-def told(result):
-    """Rounding alone is taken for parity here, and must come after every fault."""
-    if result.findings and all(one.is_rounding for one in result.findings) and not result.failures:
+def told(result, inexact=False):
+    """In a loop with other kernels, rounding alone is taken for parity. It must come after every fault."""
+    if inexact and result.findings and all(one.is_rounding for one in result.findings) and not result.failures:
         return ["parity"]
     return [result.verdict, *(f"{one.cause}: {one.kind}" for one in result.findings[:1])]
 
@@ -24,7 +24,7 @@ def told(result):
 @pytest.mark.parametrize("case", chain.HEALTHY)
 def test_a_healthy_habit_passes(tmp_path, case):
     result = judged(tmp_path, case)
-    assert (told(result), result.warnings) == (["parity"], ()), said(result)
+    assert (told(result, "kernels" in case), result.warnings) == (["parity"], ()), said(result)
     assert result.loss.ratio and len(result.loss.updates) >= 3
 
 
@@ -37,7 +37,8 @@ def test_a_fault_is_named(tmp_path, case):
 @pytest.mark.parametrize("case", chain.WARNINGS)
 def test_what_may_be_meant_gets_a_warning_with_both_readings(tmp_path, case):
     result = judged(tmp_path, case)
-    assert (told(result), [text.partition(":")[0] for text in result.warnings]) == (["parity"], [chain.WARNINGS[case]])
+    warned = [text.partition(":")[0] for text in result.warnings]
+    assert (told(result, "kernels" in case), warned) == (["parity"], [chain.WARNINGS[case]])
     assert "That is healthy only if" in result.warnings[0]
 
 
@@ -114,4 +115,4 @@ def with_autocast_inside(mode, **options):
 
 def test_a_model_that_enters_autocast_itself_may_recompute_with_its_rounding(tmp_path):
     result = judged(tmp_path, "resumed ckpt='reentrant' kernels='any'", program=with_autocast_inside)
-    assert told(result) == ["parity"], said(result)
+    assert told(result, inexact=True) == ["parity"], said(result)

@@ -198,7 +198,14 @@ def past_the_dit(result):
 @pytest.mark.parametrize("taps", TAPS[:2])
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"fault": "shuffled"}], ids=name)
 def test_behind_outputs_that_differ_by_rounding(judge, options, taps):
-    result = judge(taps=taps, prepare=wobbling(2**-8), **options)
+    def wobble(module, arguments, output):
+        # The first passes are the sampler's. Unlike `wobbling`, this moves a recompute without grad too.
+        passes.append(None)
+        size = 0 if len(passes) <= lab.STEPS else 2**-8
+        return output * (1 + size * torch.randn(output.shape, generator=torch.Generator().manual_seed(len(passes))))
+
+    passes = []
+    result = judge(taps=taps, prepare=lambda model: model.out.register_forward_hook(wobble), **options)
     assert result.verdict == "mismatch" and result.loss.ratio.judged == 16
     assert past_the_dit(result) == ["old-log-prob"] * ("fault" in options), said(result)
 
